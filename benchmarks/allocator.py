@@ -11,9 +11,9 @@ import torch
 from harness import Row, best_seconds, show
 
 import npusim
+from npusim._simulation.snapshot import write_snapshot
 from npusim.replay.loading import load_snapshot
 from npusim.replay.study import study
-from npusim.snapshot import write_snapshot
 
 # Short turns, so that on a busy machine the slower side too gets some that nothing interrupts.
 CALLS, ROUNDS = 500, 200

@@ -15,7 +15,7 @@ import torch
 from harness import Row, best_seconds, show
 
 import npusim
-from npusim.kernels.tuned.compiler import thread_count
+from npusim._kernels.tuned.compiler import thread_count
 
 MEBIBYTES = (1, 4, 16, 64, 256)
 BURSTS = 3

@@ -10,7 +10,7 @@ from time import perf_counter
 from harness import Row, best_seconds, show
 
 import npusim
-from npurt.trace import Item
+from npurt.core.trace import Item
 from npusim.report import Observed, write_html, write_trace
 
 TASKS = 100_000
@@ -44,15 +44,15 @@ def _seconds(program: Callable[[], None]) -> tuple[float, float]:
     """The time that a run spends in its observer, and the rest."""
     observing = 0.0
 
-    def timed(items: Sequence[Item]) -> None:
-        nonlocal observing
-        start = perf_counter()
-        observer(items)
-        observing += perf_counter() - start
+    class TimedObserver(Observed):
+        def traced(self, items: Sequence[Item]) -> None:
+            nonlocal observing
+            start = perf_counter()
+            super().traced(items)
+            observing += perf_counter() - start
 
     with npusim.Simulation(data=False) as simulation:
-        Observed(simulation)
-        [observer], simulation.trace.observers = simulation.trace.observers, [timed]
+        TimedObserver(simulation)
         start = perf_counter()
         program()
     return observing, perf_counter() - start - observing

@@ -1,6 +1,6 @@
 """Run accelerator code on a CPU and catch its stream-ordering bugs.
 
-The public names are those of `npusim.api`, and the tools below. Each is imported when it is first used, so
+The public names are those of `npusim._api`, and the tools below. Each is imported when it is first used, so
 that the command line and the pytest plugin start without numpy, and nothing loads PyTorch unasked.
 """
 
@@ -9,31 +9,31 @@ from typing import TYPE_CHECKING
 
 _TOOLS = {
     "explore": "npusim.exploring",
-    "assert_finding": "npusim.ordering",
-    "assert_happens_before": "npusim.ordering",
-    "assert_may_overlap": "npusim.ordering",
-    "assert_never_blocks": "npusim.ordering",
-    "work": "npusim.ordering",
-    "fail_allocation": "npusim.faults",
-    "fail_submission": "npusim.faults",
-    "fail_task": "npusim.faults",
+    "assert_finding": "npusim._testing",
+    "assert_happens_before": "npusim._testing",
+    "assert_may_overlap": "npusim._testing",
+    "assert_never_blocks": "npusim._testing",
+    "work": "npusim._testing",
+    "fail_allocation": "npusim._testing.faults",
+    "fail_submission": "npusim._testing.faults",
+    "fail_task": "npusim._testing.faults",
 }
 
 if TYPE_CHECKING:
-    from npusim.api import *  # noqa: F403
+    from npusim._api import *  # noqa: F403
+    from npusim._testing import assert_finding as assert_finding
+    from npusim._testing import assert_happens_before as assert_happens_before
+    from npusim._testing import assert_may_overlap as assert_may_overlap
+    from npusim._testing import assert_never_blocks as assert_never_blocks
+    from npusim._testing import work as work
+    from npusim._testing.faults import fail_allocation as fail_allocation
+    from npusim._testing.faults import fail_submission as fail_submission
+    from npusim._testing.faults import fail_task as fail_task
     from npusim.exploring import explore as explore
-    from npusim.faults import fail_allocation as fail_allocation
-    from npusim.faults import fail_submission as fail_submission
-    from npusim.faults import fail_task as fail_task
-    from npusim.ordering import assert_finding as assert_finding
-    from npusim.ordering import assert_happens_before as assert_happens_before
-    from npusim.ordering import assert_may_overlap as assert_may_overlap
-    from npusim.ordering import assert_never_blocks as assert_never_blocks
-    from npusim.ordering import work as work
 else:
 
     def _load(module):
-        from npurt.forking import load
+        from npurt import load
 
         return load(module)
 
@@ -43,11 +43,11 @@ else:
         if name.isidentifier() and not name.startswith("__"):
             if importlib.util.find_spec(f"npusim.{name}"):
                 return _load(f"npusim.{name}")
-            home = vars(_load(_TOOLS.get(name, "npusim.api")))
+            home = vars(_load(_TOOLS.get(name, "npusim._api")))
             if name in home:
                 globals()[name] = home[name]
                 return home[name]
         raise AttributeError(f"module 'npusim' has no attribute {name!r}")
 
     def __dir__():
-        return [*vars(_load("npusim.api")), *_TOOLS]
+        return [*vars(_load("npusim._api")), *_TOOLS]

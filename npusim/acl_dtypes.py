@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 
-from npusim import dtypes
-from npusim.dtypes import dtype
+from npusim._layout import dtypes
+from npusim._layout.dtypes import dtype
 
 # torch_npu spells `torch_npu.hifloat8` and its like as this plus the ACL value.
 ARGUMENT_BASE = 256

@@ -12,15 +12,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from npurt import Runtime, current_runtime
 from npurt.allocator.caching import CachingAllocator
 from npurt.allocator.config import update_config
 from npurt.allocator.pinned import PinnedAllocator
 from npurt.allocator.stats import flatten
 from npurt.allocator.summary import summarise
-from npurt.context import current_runtime
-from npurt.runtime import Runtime
-from npusim import snapshot
-from npusim.streams import device_index
+from npusim._simulation import snapshot
+from npusim._simulation.streams import device_index
 
 __all__ = [
     "empty_cache",
@@ -54,22 +53,20 @@ __all__ = [
 def _observed() -> Iterator[Runtime]:
     """The runtime, locked and with dead tensors' blocks freed, for a program that looks at its memory."""
     runtime = current_runtime()
-    with runtime.lock:
-        runtime.collect()
-        runtime.placement_seen = True
+    with runtime.memory.inspected():
         yield runtime
 
 
 @contextmanager
 def _allocator(device: Any) -> Iterator[CachingAllocator]:
     with _observed() as runtime:
-        yield runtime.device(device_index(device, runtime)).heap.allocator
+        yield runtime.memory.allocator(device_index(device, runtime))
 
 
 @contextmanager
 def _host_allocator() -> Iterator[PinnedAllocator]:
     with _observed() as runtime:
-        yield runtime.pinned.allocator
+        yield runtime.memory.pinned_allocator
 
 
 def _renamed(old: str, new: str) -> None:
@@ -114,7 +111,7 @@ def max_memory_cached(device: Any = None) -> int:
 def mem_get_info(device: Any = None) -> tuple[int, int]:
     """The device's free and total bytes. Cached memory is not free, and the context takes none."""
     with _observed() as runtime:
-        heap = runtime.device(device_index(device, runtime)).heap
+        heap = runtime.memory.heap(device_index(device, runtime))
         return heap.capacity - heap.used, heap.capacity
 
 
@@ -191,7 +188,7 @@ def host_empty_cache() -> None:
 
 def empty_cache() -> None:
     """Release every device's unused segments. That synchronises it; on CUDA, only if there were any."""
-    current_runtime().empty_cache()
+    current_runtime().memory.empty_cache()
 
 
 def set_per_process_memory_fraction(fraction: float, device: Any = None) -> None:
@@ -215,7 +212,7 @@ def get_allocator_backend() -> str:
 
 def _set_allocator_settings(env: str) -> None:
     """Change the settings of every allocator, in the syntax of `PYTORCH_ALLOC_CONF`."""
-    for index in range(current_runtime().device_count):
+    for index in range(current_runtime().devices.count):
         with _allocator(index) as allocator:
             allocator.configure(update_config(allocator.rules, allocator.config, env))
     with _host_allocator() as host:
@@ -265,7 +262,7 @@ def _set_history(
     runtime = current_runtime()
     if runtime.options.memory_history:
         return
-    for index in range(runtime.device_count):
+    for index in range(runtime.devices.count):
         with _allocator(index) as allocator:
             if clear_history or enabled != "all":
                 allocator.stop_history()

@@ -5,10 +5,10 @@ import random
 import pytest
 
 import npusim
-from npurt import units
-from npurt.errors import ConfigError
-from npurt.findings import Finding, Mention
-from npurt.suppressions import load_suppressions
+from npurt.profiles import units
+from npurt.reporting.findings import Finding, Mention
+from npurt.reporting.suppressions import load_suppressions
+from npurt.support.errors import ConfigError
 from npusim.exploring import tokens
 from npusim.exploring.choices import Choice, Lottery, Plan
 

@@ -11,7 +11,7 @@ from math import ceil
 from statistics import median
 from typing import Any, TypeAlias
 
-from npurt.errors import ConfigError
+from npurt import ConfigError
 
 Work: TypeAlias = Callable[[], object]
 MIB = 1 << 20

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from npurt.profile import Profile
+from npurt import Profile
 from npusim.calibrate.bench import MIB, Bench, Work, per_call, rate
 
 # By their keys in [timing], in nanoseconds and amounts a second.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import npusim
-from npurt.profile import Profile
+from npurt import Profile
 from npusim.calibrate.bench import MIB, Bench, Work
 
 _BATCHES, _BATCH_BYTES = 8, 24 * MIB

@@ -6,8 +6,8 @@ from typing import NoReturn
 
 import click
 
-from npurt.errors import ConfigError
-from npusim.program import INTERRUPTED
+from npurt import ConfigError
+from npusim._runner.program import INTERRUPTED
 
 USAGE_ERROR = 2
 _COMMANDS = {

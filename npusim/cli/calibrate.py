@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING
 import click
 
 import npusim.torch
-from npurt.errors import ConfigError
-from npurt.profile_files import load_profile, profile_text
+from npurt import ConfigError, load_profile, profile_text
+from npusim._support.files import replacing
 from npusim.cli.options import OutputFile
-from npusim.files import replacing
 
 if TYPE_CHECKING:
     from npusim.calibrate.bench import Bench

@@ -12,8 +12,9 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from npurt.errors import ConfigError
-from npurt.options import Options
+from npurt import ConfigError, Options
+from npusim._runner.program import INTERRUPTED
+from npusim._support.files import replacing
 from npusim.cli.options import FOUND_ERRORS, PROGRAM_SETTINGS, OutputFile, program_options, read_program
 from npusim.exploring import MAX_JOBS
 from npusim.exploring.cluster import dask_executor
@@ -21,8 +22,6 @@ from npusim.exploring.results import Exploration, Outcome
 from npusim.exploring.running import Subject
 from npusim.exploring.search import Search, Settings, Strategy, check_timeout
 from npusim.exploring.workers import dispatching
-from npusim.files import replacing
-from npusim.program import INTERRUPTED
 from npusim.report.json_file import finding_fields
 
 

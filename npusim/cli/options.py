@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 import click
 
 import npusim.torch
-from npurt.profile_files import load_profile
-from npurt.suppressions import load_suppressions
-from npusim.program import Program
+from npurt import load_profile, load_suppressions
+from npusim._runner.program import Program
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -7,10 +7,8 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from npurt.errors import ConfigError
-from npurt.options import Options
-from npurt.profile_files import load_profile
-from npusim.files import replacing
+from npurt import ConfigError, Options, load_profile
+from npusim._support.files import replacing
 from npusim.replay.loading import load_snapshot
 from npusim.replay.rendering import render
 from npusim.replay.study import study

@@ -11,15 +11,22 @@ from typing import TYPE_CHECKING, Any, TextIO, get_args
 import click
 
 import npusim.torch
-from npurt.context import current_runtime
-from npurt.errors import ConfigError, RaceError, TaskError
-from npurt.findings import OnFinding
-from npurt.schedules import SCHEDULES
-from npusim import children, report
-from npusim.cli.endings import TERMINATED, Notices, before_termination
+from npurt import (
+    SCHEDULES,
+    ConfigError,
+    OnFinding,
+    RaceError,
+    Runtime,
+    Supervisor,
+    TaskError,
+    current_runtime,
+)
+from npusim import report
+from npusim._runner import children
+from npusim._runner.program import INTERRUPTED, Program, exit_status, print_error
+from npusim._simulation.simulation import Simulation
 from npusim.cli.options import FOUND_ERRORS, PROGRAM_SETTINGS, OutputFile, program_options, read_program
-from npusim.program import INTERRUPTED, Program, exit_status, print_error
-from npusim.simulation import Simulation, Supervisor
+from npusim.cli.signals import TERMINATED, Notices, before_termination
 
 if TYPE_CHECKING:
     from npusim.exploring.replaying import Replay
@@ -56,22 +63,24 @@ def command(
     runs: list[report.Observed] = []
     streams, notices = (sys.stdout, sys.stderr), Notices()
 
-    def on_start(simulation: Simulation) -> None:
-        if replay is not None:
-            replay.adopt(simulation)
-        runs.append(report.Observed(simulation))
-        simulation.runtime.findings.taps.append(notices.give)
-        mailbox.subscribe(simulation)
+    def on_start(runtime: Runtime) -> None:
+        runs.append(report.Observed(Simulation.of(runtime)))
+        runtime.instruments.add(notices)
+        mailbox.subscribe(runtime)
 
     supervisor = Supervisor(
-        on_start, keep_trace=bool(trace or html), memory_history=bool(snapshot), **defaults
+        on_start,
+        forced_schedule=None if replay is None else replay.schedule_for,
+        keep_trace=bool(trace or html),
+        memory_history=bool(snapshot),
+        **defaults,
     )
 
     def conclude(own_status: int) -> int:
         sys.stdout, sys.stderr = streams
         flushed = _flush(sys.stdout, "standard output")
         mailbox.deliver(supervisor)
-        found_errors = any(finding.severity == "error" for finding in supervisor.findings)
+        found_errors = any(map(_has_errors, supervisor.runtimes))
         status = FOUND_ERRORS if found_errors else own_status
         with suppress(OSError):  # The files are still wanted, even if standard error is full.
             report.print_summary(runs, own_status)
@@ -100,6 +109,10 @@ def command(
     return status
 
 
+def _has_errors(runtime: Runtime) -> bool:
+    return any(finding.severity == "error" for finding in Simulation.of(runtime).findings)
+
+
 def _replay_of(token: str, schedule: str | None) -> "Replay":
     from npusim.exploring.replaying import Replay, restart_with_fixed_hashes
 
@@ -121,9 +134,9 @@ def _run(program: Program, supervisor: Supervisor) -> int:
     if os.getpid() != process:
         sys.exit(status)  # The program forked, and the report is its parent's to give.
     sys.stdout, sys.stderr = streams
-    for simulation in supervisor.simulations if status != INTERRUPTED else ():
+    for runtime in supervisor.runtimes if status != INTERRUPTED else ():
         try:
-            simulation.runtime.finish()
+            runtime.waits.finish()
         except (RaceError, TaskError, KeyboardInterrupt) as error:
             print_error(error)
             status = status or exit_status(error)
@@ -147,9 +160,9 @@ def _flush(stream: TextIO | None, name: str) -> bool:
 
 
 def _write_snapshot(path: Path, supervisor: Supervisor) -> None:
-    from npusim.snapshot import write_snapshot
+    from npusim._simulation.snapshot import write_snapshot
 
-    used = [simulation.runtime for simulation in supervisor.simulations if simulation.runtime.devices]
+    used = [runtime for runtime in supervisor.runtimes if runtime.devices]
     if len(used) > 1:
         click.echo(f"npusim: the snapshot is of the last of {len(used)} simulations", err=True)
     write_snapshot(used[-1] if used else current_runtime(), path)

@@ -8,14 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import npusim.torch
-from npurt.errors import ConfigError
-from npurt.options import Options
-from npurt.suppressions import load_suppressions
+from npurt import ConfigError, Options, current_defaults, load_suppressions
 from npusim.exploring.replaying import Replay
 from npusim.exploring.results import Exploration, Outcome, Witness
 from npusim.exploring.running import Subject, in_this_process
 from npusim.exploring.search import Search, Settings, Strategy, check_count, check_timeout, one_by_one
-from npusim.simulation import current_defaults
 
 __all__ = ["Exploration", "Outcome", "Witness", "explore", "replay"]
 

@@ -12,9 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from random import Random
 from typing import NamedTuple
 
-from npurt import sites
-from npurt.sites import Place, Site
-from npurt.tasks import Task
+from npurt import Place, Site, Task, sites
 
 # The kinds of choice. Tokens depend on these numbers.
 ORDER = 0  # which of two racing accesses goes first

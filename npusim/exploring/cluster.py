@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
-from npurt.errors import ConfigError
+from npurt import ConfigError
 
 _CONNECT_SECONDS = 5
 

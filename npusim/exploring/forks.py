@@ -22,13 +22,13 @@ from typing import IO, NamedTuple, NoReturn
 import cloudpickle
 
 import npusim
+from npusim._runner.program import Program
 from npusim.exploring import tokens
 from npusim.exploring.choices import Choice, Plan
 from npusim.exploring.leftovers import Imports, Leftovers
 from npusim.exploring.results import Outcome
 from npusim.exploring.running import Output, Runner, Subject
 from npusim.exploring.steering import Run, outcome_key
-from npusim.program import Program
 
 _TICK_SECONDS = 0.05
 _KEPT_OUTPUT = 1 << 16

@@ -12,33 +12,28 @@ import sys
 from collections.abc import Callable
 from typing import Any, cast
 
-from npurt.memory import HOST, Allocation, Mapping, Span
-from npurt.regions import Region
-from npurt.runtime import Runtime
-from npurt.streams import Stream
-from npurt.tasks import Task
+from npurt import HOST, Allocation, Host, Instrument, Mapping, Region, Runtime, Span, Stream, Task
+from npusim.exploring.dependence import spans_of
 
 # No request makes the allocator reserve more than this on top of its own size.
 _ROUNDING = 22 << 20
 
 
-class PlacementWatch:
+class PlacementWatch(Instrument):
     """Starts at a run's first choice of this kind. What was allocated before that cannot move."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._noticed = False
-        heaps = [runtime.pinned, *(device.heap for device in runtime.devices.values())]
-        mappings = [mapping for heap in heaps for mapping in heap.space.mappings.values()]
+        heaps = runtime.memory.heaps
+        mappings = [mapping for heap in heaps.values() for mapping in heap.space.mappings.values()]
         self._fixed = {allocation for mapping in mappings for allocation in mapping.live.values()}
         self._written: dict[Allocation, list[Region]] = {}
         self._cleared: set[tuple[Allocation, Stream]] = set()
-        self._demand = {index: device.heap.used for index, device in runtime.devices.items()}
+        self._demand = {index: heap.used for index, heap in heaps.items()}
         self._patched: list[tuple[type, object]] = []
-        runtime.placement_seen = False
-        runtime.taps.append(self._note_task)
-        runtime.allocation_taps.append(self._note_allocation)
-        self._note_allocation(HOST, 0)
+        runtime.instruments.add(self)
+        self.before_allocation(HOST, 0)
         if torch := sys.modules.get("torch"):
             for owner in (torch.Tensor, torch.UntypedStorage):
                 self._patched.append((owner, vars(owner).get("data_ptr")))
@@ -46,12 +41,16 @@ class PlacementWatch:
 
     @property
     def matters(self) -> bool:
-        heaps = ((device.heap, self._demand.get(index, 0)) for index, device in self._runtime.devices.items())
+        return self._noticed or any(map(self._is_tight, self._runtime.devices))
+
+    def _is_tight(self, device: int) -> bool:
+        heap = self._runtime.memory.heap(device)
+        limit = min(heap.capacity, self._runtime.memory.allocator(device).limit)
         # Twice the demand, since the allocation that was under way at the start is not part of it.
-        is_tight = any(
-            2 * demand + heap.used > min(heap.capacity, heap.allocator.limit) for heap, demand in heaps
-        )
-        return self._noticed or self._runtime.placement_seen or is_tight
+        return 2 * self._demand.get(device, 0) + heap.used > limit
+
+    def placement_observed(self) -> None:
+        self._noticed = True
 
     def close(self) -> None:
         while self._patched:
@@ -61,46 +60,56 @@ class PlacementWatch:
             else:
                 owner.data_ptr = original  # type: ignore[attr-defined]
 
-    def note(self, span: Span, write: bool) -> None:
+    def host_accessed(self, span: Span, write: bool) -> None:
+        self._note(span, write)
+
+    def _note(self, span: Span, write: bool) -> None:
         """Follow which bytes of an allocation have been written in its life."""
         allocation, region = span
-        if allocation in self._fixed or region[0] == region[1]:
+        if allocation in self._fixed or region.start == region.end:
             return
         written = self._written.setdefault(allocation, [])
-        if any(
-            region == old or (not old[2] and old[0] <= region[0] and region[1] <= old[1]) for old in written
-        ):
+        if any(_contains(old, region) for old in written):
             return
         if not write:
             self._noticed = True
-        elif region[2]:
+        elif not region.is_dense:
             written.append(region)
         else:
-            joined = [old for old in written if not old[2] and old[0] <= region[1] and region[0] <= old[1]]
+            joined = [
+                old for old in written if old.is_dense and old.start <= region.end and region.start <= old.end
+            ]
             written[:] = (old for old in written if old not in joined)
             joined.append(region)
-            written.append((min(each[0] for each in joined), max(each[1] for each in joined), ()))
+            written.append(Region(min(each.start for each in joined), max(each.end for each in joined)))
 
-    def _note_task(self, task: Task) -> None:
+    def before_issue(self, task: Task) -> None:
         if self._noticed:
             return
-        for spans, write in ((task.reads, False), (task.writes, True)):
+        for spans, write in zip(spans_of(task), (False, True), strict=True):
             for span in spans:
-                self.note(span, write)
-                allocation, pool = span[0], span[0].stream
-                if pool is None or allocation in self._fixed or (allocation, task.stream) in self._cleared:
-                    continue
-                self._cleared.add((allocation, task.stream))
-                self._runtime.checker.post()
-                for segment in pool.owner.heap.allocator.segments.held:
-                    if segment.pool.stream == pool.handle:
-                        self._noticed |= _has_unordered_past(cast(Mapping, segment.extent), task.stream)
+                self._note(span, write)
+                self._look_at_pool(span.allocation, task.stream)
 
-    def _note_allocation(self, device: int, nbytes: int) -> None:
+    def _look_at_pool(self, allocation: Allocation, stream: Stream) -> None:
+        """Whether any segment that the allocation could have been put in has a past that the stream could race with."""
+        if allocation.device == HOST or allocation.block is None or allocation in self._fixed:
+            return
+        if (allocation, stream) in self._cleared:
+            return
+        self._cleared.add((allocation, stream))
+        pool_stream = allocation.block.segment.pool.stream
+        for segment in self._runtime.memory.allocator(allocation.device).segments.held:
+            if segment.pool.stream == pool_stream:
+                self._look_at_past(cast(Mapping, segment.extent), stream)
+
+    def _look_at_past(self, mapping: Mapping, actor: Stream | Host) -> None:
+        self._noticed |= self._runtime.checker.has_unordered_past(mapping, actor)
+
+    def before_allocation(self, device: int, nbytes: int) -> None:
         if device == HOST:
-            self._runtime.checker.post()
-            mappings = self._runtime.pinned.space.mappings.values()
-            self._noticed |= any(_has_unordered_past(mapping, None) for mapping in mappings)
+            for mapping in self._runtime.memory.heap(HOST).space.mappings.values():
+                self._look_at_past(mapping, self._runtime.host)
         else:
             self._demand[device] = self._demand.get(device, 0) + nbytes + _ROUNDING
 
@@ -112,9 +121,5 @@ class PlacementWatch:
         return watched
 
 
-def _has_unordered_past(mapping: Mapping, stream: Stream | None) -> bool:
-    """Whether a freed block here has an access that nothing orders before a stream or, with None, the host."""
-    return any(
-        lane is not stream and ledger.last > (stream.ordered_through(lane) if stream else lane.known)
-        for lane, ledger in (*mapping.past_reads.items(), *mapping.past_writes.items())
-    )
+def _contains(outer: Region, inner: Region) -> bool:
+    return outer == inner or (outer.is_dense and outer.start <= inner.start and inner.end <= outer.end)

@@ -12,17 +12,10 @@ partial-order reduction with no sleep sets, so a subtree can be searched without
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING
 
-from npurt import sites
-from npurt.memory import Span
-from npurt.runtime import Runtime
-from npurt.schedules import Lazy
-from npurt.sites import Site
-from npurt.streams import Stream
-from npurt.tasks import NOT_YET, Task
+from npurt import NOT_YET, Instrument, Lazy, Runtime, Site, Span, Stream, Task, sites
 from npusim.exploring import dependence, effects
 from npusim.exploring.choices import EFFECT, HOST, ORDER, UNSEEN, Event
 
@@ -33,17 +26,21 @@ if TYPE_CHECKING:
 PATIENCE = 16
 
 
-class RaceOrdering(Lazy):
+class RaceOrdering(Lazy, Instrument):
     """Lazy, and asks the chooser wherever the order of two accesses matters. See Note [Choices on demand]."""
 
     def __init__(self, runtime: Runtime, steering: Steering) -> None:
-        super().__init__(runtime, 0)
+        super().__init__(runtime.executor, runtime.host, 0)
+        runtime.instruments.add(self)
+        self.runtime = runtime
         self.steering = steering
         self.chooser = steering.chooser
         self.has_raced = False
-        self.ran_ahead = False
+        self.has_run_ahead = False
         self._simulation = len(steering.schedulers)
         self._checker = runtime.checker
+        # The task being issued, if the checker has found that it conflicts with another.
+        self._conflicted: Task | None = None
         self._explains = self.chooser.plan.explain
         self._fatal_labels = self.chooser.plan.fatal
         self._fatal: list[Task] = []
@@ -65,24 +62,28 @@ class RaceOrdering(Lazy):
         return self.chooser.choose(kind, hash((self._simulation, kind, first, second)), actors, later)
 
     def issued(self, task: Task) -> None:
-        if self._checker.contested is not None:
+        if self._conflicted is not None:
             self._find_rivals()
         if self._fatal_labels and not task.done:
             self._oppose_failures(task)
         if get_ident() != self._thread:
             self.steering.note_other_thread()
-        if type(task.action) is partial and effects.acts_on_python(task):
+        if task.command is not None and effects.acts_on_python(task):
             self._oppose_python(task)
-        if self._backstop.watched:
+        if self._checker.checksums.watched:
             if self._uploads_at_once is None:
                 self._uploads_at_once = self.choose(UNSEEN, 0, 0, (HOST, task.stream))
                 if self._uploads_at_once and self._explains:
                     self.chooser.describe("every read of pinned memory that numpy can reach runs at once")
-            if self._uploads_at_once and any(held.exposed for held, _ in task.reads):
+            if self._uploads_at_once and self._reads_exposed_memory(task):
                 self.force(task)
 
+    def _reads_exposed_memory(self, task: Task) -> bool:
+        reads, _ = dependence.spans_of(task)
+        return any(self._checker.is_exposed(span.allocation) for span in reads)
+
     def force(self, task: Task) -> None:
-        if self._checker.contested is not None:
+        if self._conflicted is not None:
             self._find_rivals()
         if self._rivals:
             self._drive(self._finish(task))
@@ -102,7 +103,7 @@ class RaceOrdering(Lazy):
             self._drive(self._race_host(self._fatal, EFFECT, "a wait or query"))
 
     def host_touches(self, span: Span, write: bool) -> None:
-        if self._checker.is_quiet(span[0], write):
+        if not self._checker.host_may_race(self.host, span.allocation, write):
             return
         spans = ((), (span,)) if write else ((span,), ())
         rivals = dependence.conflicting(dependence.unordered(self.runtime, None), *spans)
@@ -111,30 +112,32 @@ class RaceOrdering(Lazy):
             for rival in rivals if self._explains else ():
                 self._rivals.setdefault(rival, [])  # So that what it reads is noted.
             self._drive(self._race_host(rivals, ORDER, f"the host's {'write' if write else 'read'}"))
-            if self._explains and not write:
+            if self._explains and self.runtime.data and not write:
                 self.steering.note_read((self._simulation, 0, self._host_races), sites.here(), (span,))
 
-    def perform(self, task: Task) -> None:
-        self.ran_ahead |= task.end == NOT_YET
-        super().perform(task)
+    def conflict_met(self, task: Task) -> None:
+        self._conflicted = task
 
-    def _fail(self, task: Task, error: Exception) -> None:
+    def ran_ahead(self, task: Task) -> None:
+        self.has_run_ahead = True
+
+    def task_failed(self, task: Task) -> None:
         self.steering.failed.add(dependence.label(task))
-        super()._fail(task, error)
 
     def _find_rivals(self) -> None:
         """The checker has seen every conflict, so only a task that it has objected to needs this search."""
-        task, self._checker.contested = self._checker.contested, None
+        task, self._conflicted = self._conflicted, None
         if task is not None and task is task.stream.last:
             self.has_raced = True
             others = dependence.unordered(self.runtime, task.stream)
-            self._oppose(task, dependence.conflicting(others, task.reads, task.writes))
+            self._oppose(task, dependence.conflicting(others, *dependence.spans_of(task)))
 
     def _oppose_failures(self, task: Task) -> None:
         """A failure stops its device, so it conflicts with whatever could be seen afterwards."""
         others = dependence.unordered(self.runtime, task.stream)
-        others = [other for other in others if other.stream.owner is task.stream.owner]
-        if task.action is not None and dependence.label(task) in self._fatal_labels:
+        others = [other for other in others if other.stream.device is task.stream.device]
+        has_action = task.command is not None and task.command.action is not None
+        if has_action and dependence.label(task) in self._fatal_labels:
             self._oppose(
                 task, [each for each in others if each in self._fatal or dependence.outlives_failure(each)]
             )
@@ -173,17 +176,16 @@ class RaceOrdering(Lazy):
             self._held = {}
 
     def _finish(self, goal: Task) -> Iterator[Task]:
-        stream = goal.stream
-        while goal.id > stream.done:
-            if goal.submitted == NOT_YET:
-                yield stream.queue.stalled[0].stream.pending[0]
+        while not goal.done:
+            # Once the goal has left the task queue, its stream is run from the front.
+            task = goal.stream.pending[0] if goal.submitted != NOT_YET else goal
+            needed = self.needed_first(task, goal)
+            if needed is not None:
+                yield needed
                 continue
-            head = stream.pending[0]
-            if head.after is not None and not head.after.done:
-                yield head.after
-            if head in self._rivals:
-                yield from self._race(head)
-            self.run(head)
+            if task in self._rivals:
+                yield from self._race(task)
+            self.run(task)
 
     def _race(self, task: Task) -> Iterator[Task]:
         outer = self._held
@@ -203,14 +205,15 @@ class RaceOrdering(Lazy):
                 held[rival.stream] = rival.id
         self._held = outer
         self._needs.pop(task, None)
-        if self._explains:
-            self.steering.note_read((self._simulation, task.id, 0), task.site, task.reads)
+        if self._explains and self.runtime.data:
+            reads, _ = dependence.spans_of(task)
+            self.steering.note_read((self._simulation, task.id, 0), task.site, reads)
 
     def _is_race(self, task: Task, rival: Task) -> bool:
         if task in self._fatal or rival in self._fatal:
             return False
         if task in self._acting_on_python:
-            return bool(dependence.conflicting([rival], task.reads, task.writes))
+            return bool(dependence.conflicting([rival], *dependence.spans_of(task)))
         return True
 
     def _race_host(self, rivals: Sequence[Task], kind: int, name: str) -> Iterator[Task]:
@@ -244,11 +247,11 @@ class RaceOrdering(Lazy):
         needs = self._needs.get(task)
         if needs is None:
             needs = self._needs[task] = dependence.prerequisites(task)
-        for lane, id in needs.items():
-            if id >= held.get(lane, id + 1):
+        for each, id in needs.items():
+            if id >= held.get(each, id + 1):
                 return False
-        for lane, id in needs.items():
-            if lane.queue.stalled and lane.queue.stalled[0].id <= id:
+        for each, id in needs.items():
+            if each.queue.stalled and each.queue.stalled[0].id <= id:
                 self.steering.cuts.add("a racing task stood behind a full stream, and kept its place")
                 return False
         return True

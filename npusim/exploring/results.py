@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from textwrap import indent
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from npurt.findings import Finding
-from npurt.sites import Place
+from npurt import Finding, Place
 
 Ending: TypeAlias = Literal["returned", "raised", "crashed", "timed out"]
 FindingKey: TypeAlias = tuple[str, frozenset[Place]]
@@ -24,7 +23,7 @@ _brief.maxstring = _brief.maxother = 160
 
 def finding_key(finding: Finding) -> FindingKey:
     """What makes two runs' findings the same one: the kind, and the lines of the accesses."""
-    return finding.kind, frozenset(Place(*site[:3]) for site in finding.sites if not site.is_allocation)
+    return finding.kind, frozenset(site.place for site in finding.sites if not site.is_allocation)
 
 
 @dataclass

@@ -15,15 +15,13 @@ from threading import RLock
 from typing import IO, Any, NamedTuple
 
 import npusim.torch
-from npurt import context
-from npurt.errors import RaceError, TaskError
-from npusim import hosting
+from npurt import RaceError, Supervisor, TaskError, current_runtime, entered
+from npusim._runner.program import Program, exit_status
+from npusim._simulation import trio_api
 from npusim.exploring import values
 from npusim.exploring.choices import Choice, Plan
 from npusim.exploring.results import Outcome
 from npusim.exploring.steering import OutcomeKey, Run, Steering, generators_kept, no_collection
-from npusim.program import Program, exit_status
-from npusim.simulation import Supervisor
 
 # The stacks in findings end at a frame whose module sets this.
 _STARTS_USER_CODE = True
@@ -85,7 +83,7 @@ class Runner:
         self._known: set[OutcomeKey] = set()
         with Supervisor() as probe:
             # Whether the caller is inside a simulation, which would take the program's calls.
-            self._is_nested = context.current_runtime() is not probe.default_runtime()
+            self._is_nested = current_runtime() is not probe.default_runtime()
         program = subject.program
         self._call: Callable[[], Any] = program.execute if isinstance(program, Program) else program
 
@@ -101,9 +99,12 @@ class Runner:
 
     def steer(self, steering: Steering) -> Outcome:
         outcome = Outcome()
-        with steering.repeatably(), Supervisor(steering.adopt, **self.subject.defaults) as supervisor:
+        with (
+            steering.repeatably(),
+            Supervisor(forced_schedule=steering.schedule_for, **self.subject.defaults) as supervisor,
+        ):
             if self._is_nested:
-                with context.entered(supervisor.default_runtime()):
+                with entered(supervisor.default_runtime()):
                     self._execute(outcome, supervisor, steering)
             else:
                 self._execute(outcome, supervisor, steering)
@@ -121,9 +122,9 @@ class Runner:
             raise
         except BaseException as error:
             note_error(outcome, error)
-        for simulation in supervisor.simulations:
+        for runtime in supervisor.runtimes:
             try:
-                simulation.runtime.finish()
+                runtime.waits.finish()
             except (RaceError, TaskError) as error:
                 if not outcome.status:
                     note_error(outcome, error)
@@ -136,7 +137,7 @@ class Runner:
 
 
 def _awaited(value: Any) -> Any:
-    return hosting.run(lambda: value) if inspect.iscoroutine(value) else value
+    return trio_api.run(lambda: value) if inspect.iscoroutine(value) else value
 
 
 def note_error(outcome: Outcome, error: BaseException) -> None:
@@ -144,7 +145,7 @@ def note_error(outcome: Outcome, error: BaseException) -> None:
     if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
         outcome.status &= 0xFF
         return
-    error = hosting.sole_error(error)
+    error = trio_api.sole_error(error)
     outcome.ending = "raised"
     message = "; ".join(map(repr, error.exceptions)) if isinstance(error, BaseExceptionGroup) else str(error)
     outcome.error = values.without_addresses(f"{type(error).__name__}: {message}".removesuffix(": "))

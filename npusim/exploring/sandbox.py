@@ -13,13 +13,13 @@ import select
 import sys
 from collections.abc import Sequence
 
-from npurt.options import Options
+from npurt import Options
+from npusim._runner.program import Program
 from npusim.exploring.choices import Plan
 from npusim.exploring.forks import Forker
 from npusim.exploring.running import Output, Subject
 from npusim.exploring.steering import prepare_process
 from npusim.exploring.workers import Job
-from npusim.program import Program
 
 # A sandbox on a worker that is not ours may never be told that the search is over.
 _IDLE_SECONDS = 120

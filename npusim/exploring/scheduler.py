@@ -7,11 +7,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import TYPE_CHECKING, Any
 
-from npurt import sites
-from npurt.memory import Span
-from npurt.runtime import Runtime
-from npurt.sites import Place
-from npurt.tasks import Task
+from npurt import Place, Runtime, Task, sites
 from npusim.exploring.choices import FREE, HOST, HOST_TASK, POLL, WAKE
 from npusim.exploring.dependence import earliest_end
 from npusim.exploring.placement import PlacementWatch
@@ -42,11 +38,6 @@ class Exploring(RaceOrdering):
         self._row = _Row(0)
         self._host_choices = 0
 
-    def host_touches(self, span: Span, write: bool) -> None:
-        if self.placement is not None:
-            self.placement.note(span, write)
-        super().host_touches(span, write)
-
     def has_submitted(self, task: Task) -> bool:
         """A direct call may overtake whatever the host has not drained. If that matters, it is a race."""
         return False
@@ -56,13 +47,13 @@ class Exploring(RaceOrdering):
             self._note_unforeseen_end()
         elif self._is_overdue(task) or self._choose_answer(task):
             self.force(task)
-            self._row = _Row(self.runtime.last_id)
+            self._row = _Row(self.runtime.executor.last_id)
         self.meet_failures()
         return task.done
 
     def _choose_answer(self, task: Task) -> bool:
-        if self._row.last_id != self.runtime.last_id:
-            self._row = _Row(self.runtime.last_id)
+        if self._row.last_id != self.runtime.executor.last_id:
+            self._row = _Row(self.runtime.executor.last_id)
         row, place = self._row, sites.place(sites.here())
         repeats, of_the_line = row.polls[task, place], self._false_at.pop(place, 0)
         if repeats >= (1 if row.is_crowded else PATIENCE):
@@ -112,10 +103,10 @@ class Exploring(RaceOrdering):
 
     def has_ended(self, task: Task) -> bool:
         runtime = self.runtime
-        if task.done and task.end <= runtime.now:
+        if task.done and task.end <= runtime.host.now:
             self._note_unforeseen_end()
             return True
-        if earliest_end(task) > runtime.next_deadline():
+        if earliest_end(task) > runtime.host.next_deadline():
             return False
         asked = self._count(WAKE, task)
         if asked >= PATIENCE:
@@ -127,7 +118,7 @@ class Exploring(RaceOrdering):
                 self.chooser.describe(f"the wait for {task.stream} ends while other host tasks are busy")
         self.force(task)
         self.meet_failures()
-        runtime.now = max(runtime.now, task.end)
+        runtime.host.now = max(runtime.host.now, task.end)
         return True
 
     def first_end(self, tasks: Sequence[Task], limit: float) -> float:
@@ -158,7 +149,7 @@ class Exploring(RaceOrdering):
         return asked
 
     def _is_overdue(self, task: Task) -> bool:
-        late = self.runtime.now - LATENESS_NS
+        late = self.runtime.host.now - LATENESS_NS
         return task.issued < late and earliest_end(task) < late
 
     def _cut_wait(self) -> None:

@@ -11,7 +11,7 @@ from typing import Literal, TypeAlias, get_args
 
 import xxhash
 
-from npurt.errors import ConfigError
+from npurt import ConfigError
 from npusim.exploring.choices import FREE, UNSEEN, Lottery, Plan
 from npusim.exploring.results import Exploration, Outcome, counted
 from npusim.exploring.steering import OutcomeKey, Run

@@ -15,18 +15,13 @@ import numpy as np
 import xxhash
 
 import npusim.torch
-from npurt import context, regions, sites
-from npurt.findings import Finding
-from npurt.memory import Span
-from npurt.sites import Place, Site
-from npurt.tasks import RECORD, Task
-from npusim import trio_private
+from npurt import RECORD, Finding, Place, Runtime, Site, Span, Task, current_runtime, regions, sites
+from npusim._simulation import trio_private
 from npusim.exploring import tokens, values
 from npusim.exploring.choices import Choice, Chooser, Plan, Step
 from npusim.exploring.results import FindingKey, Outcome, finding_key
 from npusim.exploring.scheduler import Exploring
-from npusim.simulation import Simulation
-from npusim.torch import importing
+from npusim.torch._compat import importing
 
 # A digest of the result and the output, and the error findings.
 OutcomeKey: TypeAlias = tuple[int, frozenset[FindingKey]]
@@ -70,7 +65,7 @@ def outcome_key(outcome: Outcome) -> OutcomeKey:
 
 
 class Steering:
-    """Give `adopt` each simulation as it is made, run the program within `repeatably`, and then `conclude`."""
+    """Force `schedule_for` on each simulation, run the program within `repeatably`, and then `conclude`."""
 
     def __init__(self, plan: Plan, on_choice: Callable[[Choice], None] | None = None) -> None:
         self.chooser = Chooser(plan, on_choice)
@@ -82,10 +77,10 @@ class Steering:
         # How many choices had been made when the program ended, and the last task of each simulation.
         self._end: tuple[int, list[int]] | None = None
 
-    def adopt(self, simulation: Simulation) -> None:
+    def schedule_for(self, runtime: Runtime) -> Exploring:
         """This overrides a schedule that the program names itself, which would leave nothing to explore."""
-        simulation.runtime.scheduler = scheduler = Exploring(simulation.runtime, self)
-        self.schedulers.append(scheduler)
+        self.schedulers.append(Exploring(runtime, self))
+        return self.schedulers[-1]
 
     @contextmanager
     def repeatably(self) -> Iterator[None]:
@@ -108,7 +103,7 @@ class Steering:
             self.cuts.add("another OS thread issued device work, and the order of threads is not varied")
 
     def note_read(self, key: object, site: Site, spans: Sequence[Span]) -> None:
-        if spans and spans[0][0].runtime.data and len(self._reads) < _KEPT_READS:
+        if len(self._reads) < _KEPT_READS:
             for number, span in enumerate(spans):
                 data = _bytes_of(span)
                 read = Read(sites.place(site), xxhash.xxh3_64_intdigest(data), data[:_KEPT_BYTES])
@@ -116,7 +111,10 @@ class Steering:
 
     def end_program(self) -> None:
         """Leave what follows out of the fingerprint: reading the result, reporting and debugging issue tasks too."""
-        self._end = self._end or (len(self.chooser.made), [each.runtime.last_id for each in self.schedulers])
+        self._end = self._end or (
+            len(self.chooser.made),
+            [each.runtime.executor.last_id for each in self.schedulers],
+        )
 
     def findings(self) -> tuple[Finding, ...]:
         """Those that are errors."""
@@ -152,13 +150,13 @@ class Steering:
         )
         if placement_matters and any(scheduler.hurried for scheduler in schedulers):
             self.cuts.add("a freed block was held for so long that it was let come free")
-        if has_raced and any(scheduler.ran_ahead for scheduler in schedulers):
+        if has_raced and any(scheduler.has_run_ahead for scheduler in schedulers):
             self.cuts.add("an operator had to be run at its issue to learn its shape, ahead of racing work")
         return Run(
             key,
             outcome if is_wanted else None,
             chooser.made,
-            sum(scheduler.runtime.last_id for scheduler in schedulers),
+            sum(scheduler.runtime.executor.last_id for scheduler in schedulers),
             [f"{name} at {place}" for each in schedulers for name, place in each.runtime.refused],
             sorted(self.cuts),
             sorted(self.failed),
@@ -170,7 +168,7 @@ class Steering:
 
 
 def _shuffle(host_tasks: list[Any]) -> None:
-    context.current_runtime().scheduler.shuffle(host_tasks)
+    current_runtime().schedule.shuffle(host_tasks)
 
 
 @contextmanager
@@ -189,7 +187,7 @@ def seed_generators() -> None:
     np.random.seed(0)
     if torch_random := sys.modules.get("torch.random"):
         torch_random.default_generator.manual_seed(0)
-    if generators := sys.modules.get("npusim.torch.generators"):
+    if generators := sys.modules.get("npusim.torch._backend.generators"):
         generators.default_generator.cache_clear()
 
 

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from zlib import crc32
 
-from npurt.errors import ConfigError
+from npurt import ConfigError
 from npusim.exploring.choices import Choice, Lottery, Plan
 
 VERSION = 1

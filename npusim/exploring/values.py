@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from npurt.errors import NoDataError
+from npurt import NoDataError
+from npusim._tensors.storage import View
 
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -87,8 +88,8 @@ def _attributes(value: object) -> dict[str, Any]:
 
 
 def _is_tensor(value: object) -> bool:
-    homes = (sys.modules.get(name) for name in ("npusim.native.tensor", "torch"))
-    return any(home and isinstance(value, home.Tensor) for home in homes)
+    torch = sys.modules.get("torch")
+    return isinstance(value, View) or (torch is not None and isinstance(value, torch.Tensor))
 
 
 def _to_array(tensor: Any) -> Any:

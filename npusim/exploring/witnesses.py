@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from npurt.findings import Finding
+from npurt import Finding
 from npusim.exploring.choices import ORDER, UNSEEN, Choice, Plan, Step
 from npusim.exploring.results import Misread, Witness, finding_key
 from npusim.exploring.steering import Run

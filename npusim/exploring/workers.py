@@ -23,8 +23,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from npurt.errors import ConfigError
-from npurt.forking import new_lock
+from npurt import ConfigError, new_lock
 from npusim.exploring.choices import Plan
 from npusim.exploring.running import Subject
 from npusim.exploring.steering import Run, fixed_hashes

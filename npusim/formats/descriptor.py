@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from npusim.layout import Layout, Shape
+from npusim._layout import Layout, Shape
 
 C0 = 16
 

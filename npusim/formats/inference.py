@@ -1,9 +1,9 @@
 """torch_npu's rules for choosing a format, and for judging whether a view can stay in its storage's."""
 
+from npusim._layout import Layout, Shape
+from npusim._layout.strided import packed
+from npusim._support.warning import warn_once
 from npusim.formats.descriptor import C0, Descriptor, Format, storage_shape
-from npusim.layout import Layout, Shape
-from npusim.layout.strided import packed
-from npusim.warning import warn_once
 
 
 def guess_base_format(shape: Shape) -> Format:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from npusim._kernels import copy_kernel
 from npusim.formats.descriptor import Descriptor, blocking
-from npusim.kernels import copy_kernel
 
 Array = np.ndarray[Any, Any]
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from npusim._simulation.simulation import Simulation
     from npusim.plugin.session import Session
-    from npusim.simulation import Simulation
 
 _SESSION = pytest.StashKey["Session"]()
 _OPTIONS = (

@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 import pytest
 
 import npusim.torch
-from npurt.errors import ConfigError
-from npurt.options import Options
-from npurt.profile_files import load_profile
-from npurt.suppressions import load_suppressions
+from npurt import ConfigError, Options, load_profile, load_suppressions
 from npusim.exploring import tokens
 from npusim.exploring.search import Settings
 

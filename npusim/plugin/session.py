@@ -10,8 +10,8 @@ import pytest
 import trio
 
 import npusim.torch
-from npurt import context
-from npurt.errors import ConfigError
+from npurt import ConfigError, Supervisor, entered
+from npusim._simulation.simulation import Simulation, current_simulation
 from npusim.exploring.replaying import Replay
 from npusim.exploring.running import note_error
 from npusim.exploring.steering import Steering
@@ -20,7 +20,6 @@ from npusim.plugin.exploration import CONCLUSION, REHEARSAL, explore_test
 from npusim.plugin.options import Wishes, command_line, wishes_of
 from npusim.plugin.trial import Books, Trial, has_failed
 from npusim.report.wording import count
-from npusim.simulation import Simulation, Supervisor, current_simulation
 
 _SHARED_OPTIONS = ("profile", "devices", "memory", "schedule", "seed", "on_finding", "suppress")
 
@@ -57,7 +56,7 @@ class Session:
         runtime = self._shared.supervisor.default_runtime()
         spelling = f", as torch.{self._spelling}" if self._spelling else ""
         return (
-            f"npusim: {count(runtime.device_count, 'simulated device')} of {runtime.profile.name}{spelling}"
+            f"npusim: {count(runtime.devices.count, 'simulated device')} of {runtime.profile.name}{spelling}"
         )
 
     def _wishes(self, item: pytest.Item) -> Wishes | None:
@@ -102,7 +101,7 @@ class Session:
     def fresh_simulation(self, item: pytest.Item) -> Iterator[Simulation]:
         # A test that asks for the fixture by name at run time has no trial yet.
         self._trial = self._trial or Trial(wishes_of(item, self._options).defaults, None)
-        with context.entered(self._trial.supervisor.default_runtime()):
+        with entered(self._trial.supervisor.default_runtime()):
             yield current_simulation()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -8,12 +8,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
-from npurt.errors import RaceError, TaskError
-from npurt.findings import Finding
-from npurt.runtime import Runtime
+from npurt import Finding, RaceError, Runtime, Supervisor, TaskError, is_open
 from npusim.exploring.steering import Steering, generators_kept, seed_generators
-from npusim.ordering.blocks import complete_unseen
-from npusim.simulation import Supervisor
 
 
 class Books:
@@ -26,7 +22,7 @@ class Books:
 
     @property
     def runtimes(self) -> list[Runtime]:
-        return [simulation.runtime for simulation in self.supervisor.simulations]
+        return list(self.supervisor.runtimes)
 
     def new_problems(self, is_last: bool, with_findings: bool) -> list[str]:
         """Complete the work that is left, and give the error findings and failures that are new.
@@ -36,9 +32,9 @@ class Books:
         problems: list[Finding | TaskError] = []
         for runtime in self.runtimes:
             try:
-                complete_unseen(runtime)
+                runtime.waits.complete_without_order()
                 if is_last or has_failed(runtime):
-                    runtime.finish()
+                    runtime.waits.finish()
             except RaceError:
                 pass  # It is among the findings.
             except TaskError as failure:
@@ -55,8 +51,8 @@ class Books:
         """The count of new tasks, and the calls that were refused."""
         tasks, refused = 0, Counter[Any]()
         for runtime in self.runtimes:
-            tasks += runtime.last_id - self._counted.get(runtime, 0)
-            self._counted[runtime] = runtime.last_id
+            tasks += runtime.executor.last_id - self._counted.get(runtime, 0)
+            self._counted[runtime] = runtime.executor.last_id
             refused += runtime.refused
             runtime.refused.clear()
         return tasks, [f"{name} at {place}" for name, place in refused]
@@ -64,11 +60,9 @@ class Books:
     def forget_closed(self) -> None:
         """Let go of the simulations that tests made and left, with their memory."""
         default = self.supervisor.default_runtime()
-        simulations = self.supervisor.simulations
-        for simulation in list(simulations):
-            runtime = simulation.runtime
-            if runtime is not default and not runtime.is_open:
-                simulations.remove(simulation)
+        for runtime in self.runtimes:
+            if runtime is not default and not is_open(runtime):
+                self.supervisor.runtimes.remove(runtime)
                 self._reported.pop(runtime, None)
                 self._counted.pop(runtime, None)
 
@@ -77,7 +71,7 @@ class Trial(Books):
     """A test with simulations of its own, which `steering` drives if it is explored or replayed."""
 
     def __init__(self, defaults: dict[str, Any], steering: Steering | None) -> None:
-        super().__init__(Supervisor(steering.adopt if steering else None, **defaults))
+        super().__init__(Supervisor(forced_schedule=steering.schedule_for if steering else None, **defaults))
         self.steering = steering
         self._stack = ExitStack()
         self._stack.enter_context(self.supervisor)

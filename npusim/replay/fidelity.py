@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from npurt import ConfigError, OutOfMemoryError, Profile
 from npurt.allocator.blocks import FREE, Block
 from npurt.allocator.config import (
     MAX_TEXT,
@@ -16,8 +17,6 @@ from npurt.allocator.config import (
     split_options,
 )
 from npurt.allocator.rules import AllocatorRules
-from npurt.errors import ConfigError, OutOfMemoryError
-from npurt.profile import Profile
 from npusim.replay.loading import Snapshot
 from npusim.replay.player import Player
 from npusim.replay.recording import ALLOC, EXPECT, Outcome, Recording

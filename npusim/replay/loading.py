@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npurt.errors import ConfigError
+from npurt import ConfigError
 from npusim.replay import reader
 
 MAX_FILE_BYTES = 2 << 30

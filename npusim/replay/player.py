@@ -5,11 +5,11 @@ from collections.abc import Callable
 from operator import length_hint
 from typing import Any
 
+from npurt import OutOfMemoryError
 from npurt.allocator.blocks import Block
 from npurt.allocator.caching import CachingAllocator
 from npurt.allocator.config import UNLIMITED, AllocatorConfig
 from npurt.allocator.rules import AllocatorRules
-from npurt.errors import OutOfMemoryError
 from npusim.replay.device import ReplayDevice
 from npusim.replay.recording import ALLOC, COMPLETE, DEFER, EMPTY_CACHE, EXPECT, FREE, Outcome, Recording
 from npusim.replay.restoring import restore

@@ -5,9 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from npurt import SHIPPED, Profile, load_profile
 from npurt.allocator.config import AllocatorConfig, load_config
-from npurt.profile import Profile
-from npurt.profile_files import SHIPPED, load_profile
 from npusim.replay.comparison import Experiment, Result, Trial, recommend, sensible_settings
 from npusim.replay.fidelity import Match, best_match, likely_profiles
 from npusim.replay.loading import Snapshot

@@ -12,9 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from npurt.streams import Stream
-from npurt.tasks import COMPUTE, ENGINE_NAMES, NO_ENGINE, NOT_YET, Task
-from npurt.trace import HostStep
+from npurt import COMPUTE, ENGINE_NAMES, NO_ENGINE, NOT_YET, HostStep, Stream, Task
 
 # One row for each interval: its start and its end.
 Intervals: TypeAlias = NDArray[np.float64]
@@ -113,9 +111,9 @@ class Activity:
 
     def add_host_steps(self, steps: Iterable[HostStep]) -> None:
         times = self._host_times
-        for kind, _, start, end, _, _, _ in steps:
-            if kind == "wait" or kind == "work":  # Awaits and ranges overlap, and leave the host free.
-                times[kind] += start, end
+        for step in steps:
+            if step.kind in ("wait", "work"):  # Awaits and ranges overlap, and leave the host free.
+                times[step.kind] += step.start, step.end
 
     def settle(self) -> None:
         for stream, by_engine in self._task_times.items():
@@ -124,7 +122,7 @@ class Activity:
                 if times and engine != NO_ENGINE:
                     intervals = _intervals(times)
                     self.streams[stream][engine].add(intervals)
-                    self.overlaps[stream.device].add(engine, intervals)
+                    self.overlaps[stream.device.index].add(engine, intervals)
         for kind, times in self._host_times.items():
             self.host[kind].add(_intervals(times))
         self._task_times.clear()
@@ -135,7 +133,7 @@ class Activity:
         heads = (stream.pending[0] for stream in streams if stream.pending)
         running = [task for task in heads if task.end != NOT_YET and task.op.engine != NO_ENGINE]
         for device, overlap in self.overlaps.items():
-            overlap.forget_older_half([task for task in running if task.stream.device == device])
+            overlap.forget_older_half([task for task in running if task.stream.device.index == device])
 
 
 def _intervals(times: list[int]) -> Intervals:

@@ -12,12 +12,8 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any, TypeAlias
 
-from npurt import sites
-from npurt.sites import Site
-from npurt.streams import Stream
-from npurt.tasks import COMPUTE, NO_ENGINE, RECORD, Task
-from npurt.trace import FINAL_WAIT, HostStep
-from npusim.files import replacing
+from npurt import COMPUTE, NO_ENGINE, RECORD, HostStep, Site, Stream, Task, sites
+from npusim._support.files import replacing
 from npusim.report.observed import Observed
 from npusim.report.wording import queue_labels, stream_label
 
@@ -65,7 +61,9 @@ class _Exporter:
         for number, run in enumerate(runs, 1):
             if len(runs) > 1:
                 track = self._track(HOST_PROCESS, "simulations")
-                yield self._slice("user_annotation", f"simulation {number}", track, 0, run.runtime.now, {})
+                yield self._slice(
+                    "user_annotation", f"simulation {number}", track, 0, run.runtime.host.now, {}
+                )
             yield from self._simulation(run)
         for process in {process for process, _ in self._tracks}:
             name = "host" if process == HOST_PROCESS else f"device {process}"
@@ -75,12 +73,11 @@ class _Exporter:
 
     def _simulation(self, run: Observed) -> Iterator[Event]:
         runtime = run.runtime
-        with runtime.lock:
-            run.catch_up()
+        with run.up_to_date():
             items, samples = list(runtime.trace.items()), list(runtime.trace.memory)
             used = run.streams()
-            now, last_id = runtime.now, runtime.last_id
-        self._streams = {stream: self._track(stream.device, stream_label(stream)) for stream in used}
+            now, last_id = runtime.host.now, runtime.executor.last_id
+        self._streams = {stream: self._track(stream.device.index, stream_label(stream)) for stream in used}
         queues = {queue: self._track(HOST_PROCESS, label) for queue, label in queue_labels(used).items()}
         tasks = sorted((item for item in items if isinstance(item, Task)), key=lambda task: task.id)
         steps = [item for item in items if isinstance(item, HostStep)]
@@ -103,13 +100,13 @@ class _Exporter:
     def _task(self, task: Task) -> Iterator[Event]:
         op, track, correlation = task.op, self._streams[task.stream], self._ids_used + task.id
         called = task.issued - task.stream.queue.host_ns
-        is_copy = op.engine != COMPUTE or op.name.startswith("Memcpy")
+        is_copy = op.engine != COMPUTE or op.is_memcpy
         call = "cudaMemcpyAsync" if is_copy else "cudaLaunchKernel"
         if op.engine == NO_ENGINE:
-            call = "cudaStreamWaitEvent" if task.after else "cudaEventRecord"
+            call = "cudaStreamWaitEvent" if task.awaited else "cudaEventRecord"
         yield from self._call(op.name, call, task.site, called, task.issued, correlation)
-        if task.after is not None:
-            yield self._sync("Stream Wait Event", track, track[1], task.issued, correlation, task.after)
+        if task.awaited is not None:
+            yield self._sync("Stream Wait Event", track, track[1], task.issued, correlation, task.awaited)
         if op.engine == NO_ENGINE:
             return
         args = {
@@ -139,13 +136,13 @@ class _Exporter:
                     tracks = self._streams[source.stream], self._streams[stream]
                     yield from self._arrow("wait", tracks[0], source.start, tracks[1], task.start)
                 newest[stream] = task
-            elif task.after in before and task.after.stream is not stream:
-                awaited.setdefault(stream, set()).add(before[task.after])
+            elif task.awaited in before and task.awaited.stream is not stream:
+                awaited.setdefault(stream, set()).add(before[task.awaited])
             if stream in newest:
                 before[task] = newest[stream]
 
     def _blocking_step(self, step: HostStep, correlation: int) -> Iterator[Event]:
-        site = None if step.name == FINAL_WAIT else step.site
+        site = step.shown_site
         if step.kind == "work":
             args = {"External id": correlation, "source": self._place(site), "bytes": step.nbytes}
             yield self._slice("cpu_op", step.name, self._host, step.start, step.end, args)
@@ -218,7 +215,7 @@ class _Exporter:
     def _place(self, site: Site | None) -> str:
         if site is None:
             return ""
-        key = id(site[0]), site[1]
+        key = site.key
         return self._places.get(key) or self._places.setdefault(key, str(sites.place(site)))
 
     def _us(self, ns: int) -> float:

@@ -15,10 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from npurt.sites import Site
-from npurt.streams import Stream
-from npurt.tasks import ENGINE_NAMES, NO_ENGINE, Task
-from npurt.trace import HostStep, Item
+from npurt import ENGINE_NAMES, NO_ENGINE, HostStep, Item, Site, Stream, Task
 
 HOST, QUEUE = "host", "task queue"
 # Chains share most of their links, so folding one leaves sums this far apart, at which the next can stop.
@@ -36,9 +33,9 @@ class Part(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    # By the identity of the site's code, its offset and the name: code objects are slow to hash.
-    ns: dict[tuple[int, int, str], int]
-    examples: dict[tuple[int, int, str], Item]
+    # By a site's key and a name.
+    ns: dict[object, int]
+    examples: dict[object, Item]
     queued: int
 
 
@@ -88,8 +85,8 @@ class CriticalPath:
                     cause = host_links[bisect_right(host_times, item.issued) - 1]
             elif start == lane.end:
                 cause = lane.link
-            elif item.after is not None:
-                cause = self._lane(item.after.stream).link
+            elif item.awaited is not None:
+                cause = self._lane(item.awaited.stream).link
             else:
                 cause = engine.by_end.get(start, engine.link)
             lane.end = item.end
@@ -99,18 +96,18 @@ class CriticalPath:
 
     def _lane(self, stream: Stream) -> _Lane:
         if stream not in self._lanes:
-            engines = [_Engine(self._origin, len(units) > 1) for units in stream.engines]
-            self._lanes[stream] = _Lane(self._origin, self._engines.setdefault(stream.device, engines))
+            engines = [_Engine(self._origin, len(units) > 1) for units in stream.device.engines]
+            self._lanes[stream] = _Lane(self._origin, self._engines.setdefault(stream.device.index, engines))
         return self._lanes[stream]
 
     def _add_host_step(self, step: HostStep) -> None:
-        kind, _, start, end, _, _, awaited = step
+        kind, start, end, awaited = step.kind, step.start, step.end, step.awaited
         if awaited is not None:
             lane = self._lanes.get(awaited.stream)
             if lane is None or not start < lane.end <= end:
                 return
             # While one trio task awaits, others may keep the host busy for longer. A poll ends a little late.
-            if kind == "await" and end - lane.end > awaited.stream.owner.runtime.profile.timing.query:
+            if kind == "await" and end - lane.end > awaited.stream.device.profile.timing.query:
                 return
             self._host_links.append(lane.link)
         elif kind == "work":
@@ -171,11 +168,11 @@ def _fold(last: Link) -> _Sums:
         for _, item in stretch:
             site, start = item.site, item.start
             if type(item) is Task:
-                key = id(site[0]), site[1], item.op.name
+                key = site.key, item.op.name
                 if start == item.submitted:
                     queued += start - item.issued
             else:
-                key = id(site[0]), site[1], item.name
+                key = site.key, item.name
             try:
                 ns[key] += item.end - start
             except KeyError:

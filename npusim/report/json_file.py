@@ -7,8 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from npurt.findings import Finding
-from npusim.files import replacing
+from npurt import Finding
+from npusim._support.files import replacing
 from npusim.report.observed import Observed
 from npusim.report.summary import Line, Summary, summarise
 from npusim.report.verdict import judge
@@ -32,7 +32,7 @@ def write_json(path: str | os.PathLike[str], runs: Sequence[Observed], status: i
             "streams": verdict.streams,
             "host_accesses": verdict.host_accesses,
         },
-        "simulated_seconds": sum(run.runtime.now for run in runs) / 1e9,
+        "simulated_seconds": sum(run.runtime.host.now for run in runs) / 1e9,
         "simulations": [summary_fields(summarise(run)) for run in runs],
     }
     with replacing(path) as file:

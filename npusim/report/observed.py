@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from npurt.schedules import Timed
-from npurt.sites import Site
-from npurt.streams import Stream
-from npurt.tasks import Task
-from npurt.trace import HostStep, Item
+from npurt import HostStep, Instrument, Item, Runtime, Site, Stream, Task, Timed
 from npusim.report.activity import Activity
 from npusim.report.critical_path import CriticalPath
-
-if TYPE_CHECKING:
-    from npusim.simulation import Simulation
 
 # After this many records, the times that have been listed are folded into sums.
 COMPACT_EVERY = 8192
@@ -25,47 +19,54 @@ COMPACT_EVERY = 8192
 class Waits:
     """The host's waits for one reason at one call."""
 
-    reason: str
-    site: Site
+    name: str
+    site: Site | None
     ns: int = 0
     count: int = 0
 
 
-class Observed:
+class Observable(Protocol):
+    """A `Simulation`, which is built on this package so that it can show itself in a notebook."""
+
+    runtime: Runtime
+
+
+class Observed(Instrument):
     """Make it as the simulation starts. Made later, it knows only what the trace has kept, from `start` on.
 
     `path` is None under the schedules whose times are not the profile's.
     """
 
-    def __init__(self, simulation: Simulation) -> None:
+    def __init__(self, simulation: Observable) -> None:
         self.simulation = simulation
         self.runtime = runtime = simulation.runtime
         self.activity = Activity()
-        self.path = CriticalPath() if isinstance(runtime.scheduler, Timed) else None
-        self.waits: dict[tuple[int, int, str], Waits] = {}
+        self.path = CriticalPath() if isinstance(runtime.schedule, Timed) else None
+        self.waits: dict[object, Waits] = {}
         self._since_compaction = 0
-        with runtime.lock:
+        with runtime.up_to_date():
             kept = runtime.trace.items()
             self.start = kept[0].end if len(kept) < runtime.trace.total else 0
-            self._add([item for item in kept if item.start >= self.start])
-            runtime.trace.observers.append(self._add)
+            self.traced([item for item in kept if item.start >= self.start])
+            runtime.instruments.add(self)
 
     def close(self) -> None:
         """Stop observing."""
-        self.runtime.trace.observers.remove(self._add)
+        self.runtime.instruments.remove(self)
 
-    def catch_up(self) -> None:
-        """Work in all that has happened so far. Hold the runtime's lock while reading the result."""
-        self.simulation.trace.flush()
-        self.activity.settle()
+    @contextmanager
+    def up_to_date(self) -> Iterator[None]:
+        """Work in all that has happened so far, and keep it so while the block reads it."""
+        with self.runtime.up_to_date():
+            self.activity.settle()
+            yield
 
     def streams(self) -> list[Stream]:
         """Those that have been given a task, by device and id."""
-        devices = self.runtime.devices.values()
-        used = (stream for device in devices for stream in device.streams if stream.last)
+        used = (stream for stream in self.runtime.devices.streams() if stream.last)
         return sorted(used, key=lambda stream: stream.handle)
 
-    def _add(self, items: Sequence[Item]) -> None:
+    def traced(self, items: Sequence[Item]) -> None:
         tasks = [item for item in items if type(item) is Task]
         self.activity.add_tasks(tasks)
         if len(tasks) < len(items):
@@ -81,9 +82,11 @@ class Observed:
 
     def _add_host_steps(self, steps: Sequence[HostStep]) -> None:
         self.activity.add_host_steps(steps)
-        for kind, reason, start, end, site, _, _ in steps:
-            if kind == "wait" or kind == "await":
-                key = id(site[0]), site[1], reason
-                waits = self.waits.get(key) or self.waits.setdefault(key, Waits(reason, site))
-                waits.ns += end - start
+        for step in steps:
+            if step.kind in ("wait", "await"):
+                key = step.site.key, step.name
+                waits = self.waits.get(key)
+                if waits is None:
+                    waits = self.waits[key] = Waits(step.name, step.shown_site)
+                waits.ns += step.end - step.start
                 waits.count += 1

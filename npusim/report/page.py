@@ -8,14 +8,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 from string import Template
-from typing import TYPE_CHECKING
 
-from npusim.files import replacing
-from npusim.report.observed import Observed
+from npusim._support.files import replacing
+from npusim.report.observed import Observable, Observed
 from npusim.report.page_data import page_data
-
-if TYPE_CHECKING:
-    from npusim.simulation import Simulation
 
 _ASSETS = Path(__file__).with_name("assets")
 # In this order they make one script.
@@ -28,7 +24,7 @@ def write_html(path: str | os.PathLike[str], runs: Sequence[Observed], title: st
         file.write(page.encode())
 
 
-def notebook_html(simulation: Simulation) -> str:
+def notebook_html(simulation: Observable) -> str:
     """The page in a frame, which keeps its styles and its script apart from the notebook's."""
     run = Observed(simulation)
     try:

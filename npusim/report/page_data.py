@@ -7,11 +7,7 @@ from collections.abc import Sequence
 from textwrap import dedent
 from typing import Any
 
-from npurt import sites
-from npurt.findings import Finding, Mention
-from npurt.sites import Site
-from npurt.tasks import ENGINE_NAMES, Task
-from npurt.trace import FINAL_WAIT, HostStep
+from npurt import ENGINE_NAMES, Finding, HostStep, Mention, Site, Task, sites
 from npusim.report.critical_path import CriticalPath
 from npusim.report.json_file import finding_fields, summary_fields
 from npusim.report.observed import Observed
@@ -27,14 +23,14 @@ class _Calls:
 
     def __init__(self) -> None:
         self.table: list[dict[str, Any]] = []
-        self._numbers: dict[tuple[str, str, int, int], int] = {}
+        self._numbers: dict[object, int] = {}
 
-    def number(self, name: str, category: str, site: Site) -> int:
-        key = name, category, id(site[0]), site[1]
+    def number(self, name: str, category: str, site: Site | None) -> int:
+        key = name, category, site and site.key
         if key not in self._numbers:
             self._numbers[key] = len(self.table)
             entry: dict[str, Any] = {"name": name, "category": category}
-            if name != FINAL_WAIT:
+            if site is not None:
                 file, line, _ = sites.place(site)
                 entry |= {"file": file, "line": line, "source": linecache.getline(file, line).strip()}
             self.table.append(entry)
@@ -107,11 +103,11 @@ def _simulation(run: Observed, calls: _Calls) -> dict[str, Any]:
             "delay": [task.start - task.submitted for task in tasks],
             "duration": [task.end - task.start for task in tasks],
             "bytes": [task.op.nbytes for task in tasks],
-            "after": [task.after.id if task.after else 0 for task in tasks],
+            "after": [task.awaited.id if task.awaited else 0 for task in tasks],
             "critical": [int(id(task) in critical) for task in tasks],
         },
         "steps": {
-            "call": [calls.number(step.name, step.kind, step.site) for step in steps],
+            "call": [calls.number(step.name, step.kind, step.shown_site) for step in steps],
             "start": [step.start for step in steps],
             "end": [step.end for step in steps],
             "bytes": [step.nbytes for step in steps],

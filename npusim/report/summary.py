@@ -6,11 +6,7 @@ from collections import Counter, defaultdict
 from dataclasses import MISSING, dataclass, fields
 from typing import NamedTuple
 
-from npurt import sites
-from npurt.profile import Profile
-from npurt.sites import Place
-from npurt.tasks import ENGINE_NAMES, NO_ENGINE
-from npurt.trace import FINAL_WAIT
+from npurt import ENGINE_NAMES, NO_ENGINE, Place, Profile, sites
 from npusim.report.critical_path import HOST, QUEUE
 from npusim.report.observed import Observed
 from npusim.report.wording import count, duration
@@ -65,9 +61,8 @@ class Summary:
 
 def summarise(run: Observed) -> Summary:
     runtime = run.runtime
-    with runtime.lock:
-        run.catch_up()
-        ns = runtime.now - run.start
+    with run.up_to_date():
+        ns = runtime.host.now - run.start
         schedule = runtime.options.schedule
         blocked = run.activity.host.get("wait")
         return Summary(
@@ -100,7 +95,7 @@ def _device(run: Observed, index: int, ns: int) -> DeviceSummary:
     for engine, name in enumerate(busy):
         busy[name] /= len(device.engines[engine]) * max(ns, 1)
     copying, both = run.activity.overlaps[index].totals()
-    peaks = device.heap.allocator.stats.highest()
+    peaks = run.runtime.memory.allocator(index).stats.highest()
     return DeviceSummary(index, busy, round(copying), both / copying if copying else None, *peaks)
 
 
@@ -109,9 +104,9 @@ def _waits(run: Observed) -> list[Line]:
     ns: defaultdict[Place | None, Counter[str]] = defaultdict(Counter)
     times: Counter[tuple[Place | None, str]] = Counter()
     for waits in run.waits.values():
-        place = None if waits.reason == FINAL_WAIT else sites.place(waits.site)
-        ns[place][waits.reason] += waits.ns
-        times[place, waits.reason] += waits.count
+        place = None if waits.site is None else sites.place(waits.site)
+        ns[place][waits.name] += waits.ns
+        times[place, waits.name] += waits.count
     lines = []
     for place, by_reason in ns.items():
         [(reason, _)] = by_reason.most_common(1)

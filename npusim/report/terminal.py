@@ -10,8 +10,7 @@ import click
 import numpy as np
 from numpy.typing import NDArray
 
-from npurt.findings import Finding
-from npurt.tasks import COMPUTE, DOWNLOAD, PEER, UPLOAD
+from npurt import COMPUTE, DOWNLOAD, PEER, UPLOAD, Finding
 from npusim.report.observed import Observed
 from npusim.report.summary import Line, Summary, summarise
 from npusim.report.verdict import Verdict, judge
@@ -44,9 +43,9 @@ def print_summary(runs: Sequence[Observed], status: int = 0) -> None:
 def _simulations(runs: Sequence[Observed]) -> Iterator[str]:
     shown = [(number, run) for number, run in enumerate(runs, 1) if run.activity.streams]
     if len(shown) > MOST_SIMULATIONS:
-        total = duration(sum(run.runtime.now for run in runs))
+        total = duration(sum(run.runtime.host.now for run in runs))
         yield _heading(f"npusim: {len(runs):,} simulations, {total} in all; the longest follows")
-        shown = [max(shown, key=lambda entry: entry[1].runtime.now)]
+        shown = [max(shown, key=lambda entry: entry[1].runtime.host.now)]
     for number, run in shown:
         summary = summarise(run)
         which = f"simulation {number}: " if len(runs) > 1 else ""

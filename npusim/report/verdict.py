@@ -6,9 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from npurt.findings import Finding
-from npurt.sites import Place
-from npurt.tasks import NO_ENGINE
+from npurt import NO_ENGINE, Finding, Place
 from npusim.report.observed import Observed
 from npusim.report.wording import count
 
@@ -73,8 +71,7 @@ def judge(runs: Sequence[Observed]) -> Verdict:
     merged: dict[Hashable, tuple[Finding, int]] = {}
     for index, run in enumerate(runs):
         runtime = run.runtime
-        with runtime.lock:
-            run.catch_up()
+        with run.up_to_date():
             verdict.tasks += sum(run.activity.tasks_by_engine[:NO_ENGINE])
             verdict.streams += len({stream.handle for stream in run.activity.streams})
             verdict.host_accesses += runtime.checker.host_accesses

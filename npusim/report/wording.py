@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from npurt.streams import Stream
-from npurt.task_queue import TaskQueue
+from npurt import Stream, TaskQueue
 
 
 def duration(ns: float) -> str:
@@ -41,15 +40,15 @@ def queue_labels(streams: Iterable[Stream]) -> dict[TaskQueue, str]:
     """A short name for each task queue that is turned on."""
     return {
         stream.queue: f"queue of {stream_label(stream)}"
-        if stream.owner.settings.mode == "per-stream"
+        if stream.device.settings.mode == "per-stream"
         else f"{_device_prefix(stream)}task queue"
         for stream in streams
-        if stream.queue.capacity
+        if stream.queue.is_on
     }
 
 
 def _device_prefix(stream: Stream) -> str:
-    return f"device {stream.device} " if stream.owner.runtime.device_count > 1 else ""
+    return "" if stream.device.is_alone else f"device {stream.device.index} "
 
 
 def _three_digits(value: float) -> str:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import sys
 
-from npurt.errors import ConfigError
-from npusim.torch import importing
-from npusim.torch.spelling import SPELLINGS, default_profile, guess_spelling, wrong_guess_hint
+from npurt import ConfigError
+from npusim.torch._compat import importing
+from npusim.torch._spelling import SPELLINGS, default_profile, guess_spelling, wrong_guess_hint
 
 __all__ = ["default_profile", "explain", "guess_spelling", "install", "install_on_import", "installed"]
 
@@ -62,11 +62,11 @@ def _install_now() -> None:
         return
     assert _chosen is not None
     try:
-        from npusim.torch import backend
+        from npusim.torch._backend import registration
 
-        backend.register(_chosen)
+        registration.register(_chosen)
         _installed = True
-        from npusim.torch import api
+        from npusim.torch import _namespaces as api
 
         api.install(_chosen)
     except (AttributeError, ImportError) as error:

@@ -1,1 +1,59 @@
-"""The device runtime: bytes, time and order. It knows nothing of tensors."""
+"""The device runtime: bytes, time and order. It knows nothing of tensors.
+
+`npusim` may use the names that are imported here, and the package `npurt.allocator`, which stands alone and
+also serves `npusim replay`. Programs use `npurt.acl`. docs/architecture.md describes the layers.
+"""
+
+# Importing a name is what publishes it. The fork hook comes first, so that it covers the imports below it.
+# ruff: noqa: E402, F401
+# mypy: implicit-reexport
+
+from npurt.support import forking
+
+forking.wait_for_import_before_fork(__name__)
+
+from npurt.copy_rules import CopyRules
+from npurt.core import wait_causes
+from npurt.core.commands import RECORD, WAIT, Action, Command, Op
+from npurt.core.host import Host, leave_stream
+from npurt.core.instruments import Instrument
+from npurt.core.streams import Point, Stream
+from npurt.core.task_queue import QueueMode, TaskQueue
+from npurt.core.tasks import NOT_YET, Gate, Task
+from npurt.core.trace import HostStep, Item, Trace
+from npurt.core.wait_causes import WaitCause
+from npurt.memory import regions
+from npurt.memory.regions import Indexed, Region
+from npurt.memory.spaces import HOST, Allocation, Mapping, Span
+from npurt.profiles.engines import COMPUTE, DOWNLOAD, ENGINE_NAMES, NO_ENGINE, PEER, UPLOAD
+from npurt.profiles.files import SHIPPED, load_profile, profile_text
+from npurt.profiles.schema import Profile
+from npurt.reporting import sites
+from npurt.reporting.findings import ADVICE_KINDS, ERROR_KINDS, Finding, Mention, OnFinding, RaceError
+from npurt.reporting.sites import Place, Site, here
+from npurt.reporting.suppressions import load_suppressions
+from npurt.runtime.current import (
+    Supervisor,
+    current_defaults,
+    current_runtime,
+    entered,
+    instrument_every_runtime,
+    is_open,
+    prefer_profile,
+    start_runtime,
+)
+from npurt.runtime.events import Marker
+from npurt.runtime.options import MAX_DEVICES, SCHEDULES, Options
+from npurt.runtime.runtime import Runtime
+from npurt.scheduling.schedule import Schedule
+from npurt.scheduling.timed import Timed
+from npurt.scheduling.untimed import Lazy
+from npurt.support.errors import (
+    ConfigError,
+    DeadlockError,
+    NoDataError,
+    NotSimulatedError,
+    OutOfMemoryError,
+    TaskError,
+)
+from npurt.support.forking import load, new_lock

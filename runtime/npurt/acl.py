@@ -13,13 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from npurt import regions
-from npurt.context import current_runtime
-from npurt.memory import HOST, Allocation, Span, space_of
-from npurt.runtime import Runtime
-from npurt.sites import here
-from npurt.streams import Stream
-from npurt.tasks import COMPUTE, DOWNLOAD, PEER, UPLOAD, WAIT, Op
+from npurt.core.commands import WAIT, Command, Op
+from npurt.core.streams import Stream
+from npurt.core.wait_causes import WaitCause
+from npurt.memory import regions
+from npurt.memory.spaces import HOST, Span
+from npurt.profiles.engines import COMPUTE, DOWNLOAD, PEER, UPLOAD
+from npurt.reporting.sites import here
+from npurt.runtime.current import current_runtime
+from npurt.runtime.runtime import Runtime
+
+_SYNCHRONIZE = WaitCause("aclrtSynchronizeStream")
+_PAGEABLE_COPY = WaitCause("aclrtMemcpyAsync with pageable memory")
 
 
 class Error(IntEnum):
@@ -47,7 +52,7 @@ class MemcpyKind(IntEnum):
 def malloc(size: int) -> tuple[int, Error]:
     """Memory of the current device, straight from the driver: its address (or 0) and a code."""
     runtime = current_runtime()
-    return _malloc(runtime, runtime.current_device(), size, 32)
+    return _malloc(runtime, runtime.host.current_device(), size, 32)
 
 
 def malloc_host(size: int) -> tuple[int, Error]:
@@ -61,11 +66,11 @@ def free(address: int) -> Error:
     with runtime.lock:
         if not address:
             return Error.INVALID_PARAM
-        allocation = _find(runtime, address)
+        allocation = runtime.memory.find(address)
         if allocation is None or allocation.block is not None or allocation.address != address:
             return Error.RT_MEMORY_FREE
-        runtime.checker.check_release(allocation, here())
-        runtime.heap(allocation.device).release(allocation.mapping)
+        runtime.host_work.before_direct_free(allocation, "aclrtFree")
+        runtime.memory.heap(allocation.device).release(allocation.mapping)
         return Error.SUCCESS
 
 
@@ -83,10 +88,11 @@ def memcpy(
             return copy
         for side, write in ((copy.src, False), (copy.dst, True)):
             for span in side.spans:
-                runtime.host_access(span, write, "aclrtMemcpy", direct=True)
+                runtime.host_work.access(span, write, "aclrtMemcpy", is_direct=True)
         if copy.arrays:
-            np.copyto(copy.arrays[0], copy.arrays[1])
-        runtime.host_step("aclrtMemcpy", copy.op.duration_ns, count)
+            target, source = copy.arrays
+            np.copyto(target, source)
+        runtime.host_work.spend("aclrtMemcpy", copy.op.duration_ns, count)
         return Error.SUCCESS
 
 
@@ -107,14 +113,14 @@ def memcpy_async(
         copy = _plan(runtime, dst, dst_offset, dest_max, src, src_offset, count, kind, asynchronous=True)
         if isinstance(copy, Error):
             return copy
-        if stream not in runtime.streams:
+        target = runtime.devices.stream_with_handle(stream)
+        if target is None:
             return Error.RT_STREAM_CONTEXT
-        target = runtime.streams[stream]
-        lane = _past_the_queue(runtime, target)
-        copy.issue(runtime, lane)
-        if lane is not target:
+        direct = _past_the_queue(runtime, target)
+        copy.issue(runtime, direct)
+        if direct is not target:
             # What is queued from now on is submitted after this copy.
-            runtime.wait_point(target, runtime.record(lane))
+            runtime.issuer.wait_stream(target, direct)
         return Error.SUCCESS
 
 
@@ -127,17 +133,17 @@ def memcpy_queued(
     """
     runtime = current_runtime()
     with runtime.lock:
-        stream = runtime.current_stream()
+        stream = runtime.host.current_stream()
         copy = _plan(runtime, dst, dst_offset, dest_max, src, src_offset, count, kind, asynchronous=True)
         if not isinstance(copy, Error):
             copy.issue(runtime, stream)
         elif copy is not Error.SUCCESS:
-            if not stream.queue.capacity:
+            if not stream.queue.is_on:
                 return copy
             details = (
                 f"ACL_ERROR_{copy.name} ({copy.value}); destMax {dest_max}, count {count}, kind {int(kind)}"
             )
-            runtime.reject(stream, "aclrtMemcpyAsync", ValueError(details))
+            runtime.issuer.reject(stream, "aclrtMemcpyAsync", ValueError(details))
         return Error.SUCCESS
 
 
@@ -145,11 +151,10 @@ def synchronize_stream(stream: int) -> Error:
     """Wait for the work that has been submitted to a stream, which is not what may still be queued."""
     runtime = current_runtime()
     with runtime.lock:
-        if stream not in runtime.streams:
+        target = runtime.devices.stream_with_handle(stream)
+        if target is None:
             return Error.RT_STREAM_CONTEXT
-        runtime.synchronize_stream(
-            _past_the_queue(runtime, runtime.streams[stream]), "aclrtSynchronizeStream"
-        )
+        runtime.waits.synchronize_stream(_past_the_queue(runtime, target), _SYNCHRONIZE)
         return Error.SUCCESS
 
 
@@ -173,9 +178,10 @@ class _Copy(NamedTuple):
 
     def issue(self, runtime: Runtime, stream: Stream) -> None:
         arrays = self.arrays
-        runtime.issue(self.op, stream, self.src.spans, self.dst.spans, np.copyto if arrays else None, arrays)
+        action = np.copyto if arrays else None
+        runtime.issuer.issue(Command(self.op, here(), self.src.spans, self.dst.spans, action, arrays), stream)
         if not (self.src.spans and self.dst.spans):
-            runtime.synchronize_stream(stream, "aclrtMemcpyAsync with pageable memory")
+            runtime.waits.synchronize_stream(stream, _PAGEABLE_COPY)
 
 
 def _plan(
@@ -209,11 +215,17 @@ def _plan(
     elif target.device == source.device:
         engine, duration = COMPUTE, timing.kernel_ns(2 * count)
     else:
-        engine = UPLOAD if source.device == HOST else DOWNLOAD if target.device == HOST else PEER
+        engine = _transfer_engine(target.device, source.device)
         duration = timing.transfer_ns(engine, count, bool(target.spans and source.spans))
     if target.spans and source.spans and abs(target.address - source.address) < count:
         runtime.report("overlap", "a memcpy's source and destination overlap", "copy through a third buffer")
-    return _Copy(Op("aclrtMemcpyAsync", engine, duration, count), target, source)
+    return _Copy(Op("aclrtMemcpyAsync", engine, duration, count, is_memcpy=True), target, source)
+
+
+def _transfer_engine(target: int, source: int) -> int:
+    if source == HOST:
+        return UPLOAD
+    return DOWNLOAD if target == HOST else PEER
 
 
 def _is_null(pointer: Any) -> bool:
@@ -223,7 +235,7 @@ def _is_null(pointer: Any) -> bool:
 def _locate(runtime: Runtime, pointer: Any, offset: int, count: int) -> _Side | None:
     """`count` bytes at a pointer, or None unless they lie within the one allocation or buffer that it names."""
     if isinstance(pointer, int | np.integer):
-        allocation = _find(runtime, int(pointer))
+        allocation = runtime.memory.find(int(pointer))
         if allocation is None:
             return None
         offset += int(pointer) - allocation.address
@@ -234,7 +246,7 @@ def _locate(runtime: Runtime, pointer: Any, offset: int, count: int) -> _Side | 
         buffer = np.frombuffer(pointer, np.uint8)
         if not 0 <= offset <= len(buffer) - count:
             return None
-        found = runtime.find_pinned(buffer.ctypes.data + offset)
+        found = runtime.memory.find_pinned(buffer.ctypes.data + offset)
         if found is None:
             return _Side(HOST, buffer.ctypes.data + offset, (), buffer[offset : offset + count])
         allocation, offset = found
@@ -242,42 +254,35 @@ def _locate(runtime: Runtime, pointer: Any, offset: int, count: int) -> _Side | 
         return None
     address = allocation.address + offset
     array = allocation.bytes()[offset : offset + count] if runtime.data else None
-    return _Side(allocation.device, address, ((allocation, regions.dense(address, count)),), array)
-
-
-def _find(runtime: Runtime, address: int) -> Allocation | None:
-    runtime.collect()
-    device = space_of(address)
-    return runtime.heap(device).space.find(address) if device == HOST or device in runtime.devices else None
+    return _Side(allocation.device, address, (Span(allocation, regions.dense(address, count)),), array)
 
 
 def _malloc(runtime: Runtime, device: int, size: int, padding: int) -> tuple[int, Error]:
     if operator.index(size) <= 0:
         return 0, Error.INVALID_PARAM
-    with runtime.lock:
-        runtime.collect()
-        mapping = runtime.heap(device).malloc(-(-size // 32) * 32 + padding)
-        if mapping is None:
-            return 0, Error.RT_MEMORY_ALLOCATION
-        return Allocation(runtime, device, mapping, mapping.address, size, here()).address, Error.SUCCESS
+    allocation = runtime.memory.malloc(size, -(-size // 32) * 32 + padding, device)
+    if allocation is None:
+        return 0, Error.RT_MEMORY_ALLOCATION
+    return allocation.address, Error.SUCCESS
 
 
 def _past_the_queue(runtime: Runtime, stream: Stream) -> Stream:
-    """The lane for a direct call on a stream: it follows just the tasks that are known to be submitted."""
+    """Where a direct call on a stream goes. It is ordered after just the tasks that are known to be submitted."""
     queue = stream.queue
-    if not queue.capacity:
+    if not queue.is_on:
         return stream
-    through = queue.drained
-    overtaken = (before for wait, before in queue.waits if wait.stream is stream and wait.id > through)
-    clock = next(overtaken, stream.clock)
-    lane = stream.owner.direct_lane(stream)
-    runtime.scheduler.catch_up()
+    submitted = runtime.host.submitted_through(queue)
+    # The call overtakes the waits that may still be queued, so it gets none of the order that they gave.
+    overtaken = (wait for wait in queue.waits if wait.task.stream is stream and wait.task.id > submitted)
+    clock = next((wait.clock_before for wait in overtaken), stream.clock)
+    direct = stream.device.direct_stream(stream)
+    runtime.schedule.catch_up()
     # It runs behind whatever happens to be submitted too, though the program cannot rely on that.
     ahead = (
         task
         for task in reversed(stream.pending)
-        if task.id <= through or runtime.scheduler.has_submitted(task)
+        if task.id <= submitted or runtime.schedule.has_submitted(task)
     )
-    runtime.issue(WAIT, lane, after=next(ahead, None))
-    lane.follow(stream, through, clock)
-    return lane
+    runtime.issuer.issue(Command(WAIT, here()), direct, gate=next(ahead, None))
+    direct.follow({**clock, stream: submitted})
+    return direct

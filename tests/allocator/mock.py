@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from npurt.allocator.caching import CachingAllocator
 from npurt.allocator.config import load_config
-from npurt.profile_files import load_profile
+from npurt.profiles.files import load_profile
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 CUDA, ASCEND = load_profile("cuda-h100").allocator, load_profile("ascend-910b").allocator

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from npurt.allocator.config import UNLIMITED, AllocatorConfig, load_config, update_config
-from npurt.errors import ConfigError, OutOfMemoryError
+from npurt.support.errors import ConfigError, OutOfMemoryError
 from tests.allocator.mock import ASCEND, CUDA, MIB, make
 
 ACCEPTED = [

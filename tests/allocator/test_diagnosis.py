@@ -1,7 +1,7 @@
 import pytest
 
-from npurt.errors import OutOfMemoryError
-from npurt.sites import here, place
+from npurt.reporting.sites import here, place
+from npurt.support.errors import OutOfMemoryError
 from tests.allocator.mock import ASCEND, CUDA, MIB, make
 
 

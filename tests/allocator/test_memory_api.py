@@ -12,7 +12,7 @@ import pytest
 
 import npusim
 from npusim import memory
-from npusim.snapshot import write_snapshot
+from npusim._simulation.snapshot import write_snapshot
 from tests.allocator.driving import trace
 from tests.allocator.mock import MIB
 

@@ -2,7 +2,7 @@ import pytest
 
 from npurt.allocator.config import load_config
 from npurt.allocator.pinned import PinnedAllocator
-from npurt.errors import OutOfMemoryError
+from npurt.support.errors import OutOfMemoryError
 from tests.allocator.mock import CUDA, GIB, MIB, MockDevice
 
 

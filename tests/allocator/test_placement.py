@@ -2,7 +2,7 @@
 
 import pytest
 
-from npurt.errors import OutOfMemoryError
+from npurt.support.errors import OutOfMemoryError
 from tests.allocator.mock import ASCEND, CUDA, GIB, KIB, MIB, make
 
 

@@ -9,7 +9,7 @@ import pytest
 from npurt.allocator.blocks import FREE, LIVE, UNMAPPED, WAITING
 from npurt.allocator.config import update_config
 from npurt.allocator.stats import flatten
-from npurt.errors import OutOfMemoryError
+from npurt.support.errors import OutOfMemoryError
 from tests.allocator.mock import ASCEND, CUDA, MIB, make
 
 SETTINGS = [

@@ -3,7 +3,7 @@
 import pytest
 
 from npurt.allocator.stats import flatten
-from npurt.errors import OutOfMemoryError
+from npurt.support.errors import OutOfMemoryError
 from tests.allocator.driving import NAMES, apply, trace
 from tests.allocator.mock import CUDA, make
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 import npusim
-from npurt.profile_files import load_profile
+from npurt.profiles.files import load_profile
 from npusim.calibrate.bench import Bench
 from npusim.calibrate.fitting import measure
 from npusim.calibrate.pipelines import PIPELINES, predict_pipelines, time_pipelines

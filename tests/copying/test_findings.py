@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import npusim
-from npusim import copying, warning
+from npusim._support import warning
+from npusim._tensors import copying
 from tests.copying.support import ASCEND, CUDA, PROFILES, SCHEDULES, counting, kinds, placed, steps_of, values
 
 PLACES = ["pageable", "pinned", "npu"]

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import npusim
-from npurt.errors import NoDataError
+from npurt.support.errors import NoDataError
+from npusim._tensors import copying
 from tests.copying.support import ASCEND, CUDA, PROFILES, SCHEDULES, counting, kinds, placed, steps_of, values
 
 
@@ -169,9 +170,9 @@ def test_a_profile_can_make_the_host_the_barrier_and_the_place_of_casts(tmp_path
 def test_a_scalar_goes_up_without_a_wait():
     with npusim.Simulation(schedule="lazy") as sim:
         with steps_of(sim) as steps:
-            scalars = [npusim.copying.upload_scalar(sim.runtime, n, npusim.bfloat16, 0) for n in (1.5, -2)]
+            scalars = [copying.upload_scalar(sim.runtime, n, npusim.bfloat16, 0) for n in (1.5, -2)]
         assert steps == ["Memcpy HtoD (Pinned -> Device)"] * 2
-        assert [npusim.copying.read_scalar(scalar) for scalar in scalars] == [1.5, -2]
+        assert [copying.read_scalar(scalar) for scalar in scalars] == [1.5, -2]
 
 
 def test_without_data_huge_copies_cost_nothing_and_values_are_refused():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import npusim
-from npusim import copying, warning
+from npusim._support import warning
+from npusim._tensors import copying
 from npusim.formats import Format
 from tests.copying.support import SCHEDULES, counting, kinds, placed, settle, steps_of, values
 

@@ -15,8 +15,12 @@ def simulation(request):
         yield simulation
 
 
-def piece(name, *streams):
-    with npusim.work(name) as work:
+def name(stream):
+    return f"stream {stream.stream_id}"
+
+
+def piece(title, *streams):
+    with npusim.work(title) as work:
         for stream in streams:
             with npusim.stream(stream):
                 npusim.ones(4, device="npu")
@@ -38,10 +42,10 @@ def test_a_chain_of_waits_is_order_and_is_shown():
     assert_happens_before(first, second)
     assert failure(assert_may_overlap, second, first) == [
         "'step' and 'load' cannot overlap: 'load' always ends first",
-        f"  fill_ at LINE on {a.lane}",
-        f"  -> {b.lane} waits for {a.lane} at LINE",
-        f"  -> the host waits for {b.lane} at LINE",
-        f"  -> fill_ at LINE on {c.lane}",
+        f"  fill_ at LINE on {name(a)}",
+        f"  -> {name(b)} waits for {name(a)} at LINE",
+        f"  -> the host waits for {name(b)} at LINE",
+        f"  -> fill_ at LINE on {name(c)}",
     ]
     assert failure(assert_happens_before, second, first)[1] == "  it is the other way round:"
 
@@ -56,18 +60,18 @@ def test_the_missing_link_and_the_waits_that_nearly_gave_it_are_shown():
     b.wait_stream(a)
     assert_may_overlap(first, second)
     assert failure(assert_happens_before, first, second)[1:] == [
-        f"  nothing orders fill_ at LINE on {a.lane} before fill_ at LINE on {b.lane}",
-        f"  {b.lane} waits for {a.lane} at LINE, but only for its work up to LINE, which comes too early",
-        f"  {b.lane} waits for {idle.lane} at LINE, but that stream had not waited for {a.lane} by then",
-        f"  {b.lane} waits for {a.lane} at LINE, but that comes too late",
-        f"  missing: {b.lane} must wait for {a.lane} between the two: later.wait_stream(earlier)",
+        f"  nothing orders fill_ at LINE on {name(a)} before fill_ at LINE on {name(b)}",
+        f"  {name(b)} waits for {name(a)} at LINE, but only for its work up to LINE, which comes too early",
+        f"  {name(b)} waits for {name(idle)} at LINE, but that stream had not waited for {name(a)} by then",
+        f"  {name(b)} waits for {name(a)} at LINE, but that comes too late",
+        f"  missing: {name(b)} must wait for {name(a)} between the two: later.wait_stream(earlier)",
     ]
 
 
 def test_every_stream_of_a_piece_must_be_ordered():
     a, b = npusim.Stream(), npusim.Stream()
     first, second = piece("both", a, b), piece("one", a)
-    assert f"on {b.lane} before" in failure(assert_happens_before, first, second)[1]
+    assert f"on {name(b)} before" in failure(assert_happens_before, first, second)[1]
     assert_may_overlap(first, second)
 
 

@@ -6,7 +6,7 @@ import pytest
 import trio
 import trio.testing
 
-from npusim import clock, deadlocks, trio_private
+from npusim._simulation import clock, deadlocks, trio_private
 
 
 @pytest.mark.parametrize(("shuffle", "expected"), [(lambda batch: None, "abcdef"), (list.reverse, "fedcba")])

@@ -3,8 +3,8 @@ import inspect
 import pytest
 
 import npusim
+from npusim._testing.faults import InjectedFault
 from npusim.exploring import replay
-from npusim.faults import InjectedFault
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import npusim
-from npusim.program import Program
+from npusim._runner.program import Program
 from tests.torch_api.workers import call
 
 CORPUS = Path(__file__).parents[1] / "corpus"

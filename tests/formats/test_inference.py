@@ -1,8 +1,8 @@
 import pytest
 
-from npusim import dtypes, warning
+from npusim._layout import contiguous, dtypes, strided
+from npusim._support import warning
 from npusim.formats import Format, inference
-from npusim.layout import contiguous, strided
 
 F, HALF = Format, dtypes.float16
 

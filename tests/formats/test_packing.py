@@ -5,9 +5,8 @@ import math
 import numpy as np
 import pytest
 
-from npusim import dtypes
+from npusim._layout import contiguous, dtypes, strided
 from npusim.formats import Descriptor, Format, as_format, packing, storage_shape
-from npusim.layout import contiguous, strided
 
 F = Format
 

@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 import torch
 
-from npusim import dtypes
-from npusim.kernels import from_values, to_values
+from npusim._kernels import from_values, to_values
+from npusim._layout import dtypes
 
 NUMBERS = [each for each in dtypes.ALL if each.kind in ("bool", "signed", "unsigned", "float", "complex")]
 TORCH_NUMBERS = [each for each in NUMBERS if hasattr(torch, each.name)]

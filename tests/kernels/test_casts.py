@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from npusim import dtypes
-from npusim.kernels import can_be_undefined, copy_kernel, from_scalar, from_values, pack, to_values, unpack
+from npusim._kernels import can_be_undefined, copy_kernel, from_scalar, from_values, pack, to_values, unpack
+from npusim._layout import dtypes
 from tests.kernels.oracle import (
     NUMBERS,
     TORCH_NUMBERS,

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import npusim
-from npusim import dtypes
-from npusim.kernels.casts import Cast
-from npusim.kernels.tuned import compiler, dispatch
+from npusim._kernels.casts import Cast
+from npusim._kernels.tuned import compiler, dispatch
+from npusim._layout import dtypes
 
 
 class Counted:
@@ -100,9 +100,9 @@ def test_numpy_takes_over_if_numba_fails(eager, monkeypatch, caplog):
 PRELUDE = """
 import os, sys, threading
 import numpy as np
-from npusim import dtypes
-from npusim.kernels import copy_kernel
-from npusim.kernels.tuned import dispatch
+from npusim._layout import dtypes
+from npusim._kernels import copy_kernel
+from npusim._kernels.tuned import dispatch
 
 def transpose(to=dtypes.float32, seed=0):
     src = np.random.default_rng(seed).random((523, 601), np.float32).T
@@ -154,7 +154,7 @@ def test_an_install_with_nowhere_to_cache(tmp_path):
     shutil.copytree(
         Path(npusim.__file__).parent, tmp_path / "npusim", ignore=shutil.ignore_patterns("__pycache__")
     )
-    blocker = tmp_path / "npusim/kernels/tuned/__pycache__"
+    blocker = tmp_path / "npusim/_kernels/tuned/__pycache__"
     blocker.touch()
     nowhere = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocker))
     in_the_copy = "assert dispatch.__file__.startswith(os.getcwd())"

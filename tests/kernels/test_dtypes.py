@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from npusim import acl_dtypes, dtypes
+from npusim import acl_dtypes
+from npusim._layout import dtypes
 from npusim.acl_dtypes import AclDataType
 from tests.kernels.oracle import TORCH_NUMBERS, name
 

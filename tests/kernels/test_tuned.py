@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from npusim import dtypes
-from npusim.kernels.casts import Cast
-from npusim.kernels.tuned import blocking, compiler, machine
+from npusim._kernels.casts import Cast
+from npusim._kernels.tuned import blocking, compiler, machine
+from npusim._layout import dtypes
 from tests.kernels.oracle import NUMBERS, is_defined, name, raw, samples
 
 

@@ -1,9 +1,8 @@
 import pytest
 import torch
 
-from npusim import dtypes
-from npusim.layout import contiguous, strided
-from npusim.layout.lowering import Lowering, lower
+from npusim._layout import contiguous, dtypes, strided
+from npusim._layout.lowering import Lowering, lower
 
 
 @pytest.mark.parametrize(

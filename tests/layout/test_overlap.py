@@ -5,9 +5,8 @@ import random
 
 import torch
 
-from npusim import dtypes
-from npusim.layout import overlap, strided
-from npusim.layout.overlap import InternalOverlap, Overlap
+from npusim._layout import dtypes, overlap, strided
+from npusim._layout.overlap import InternalOverlap, Overlap
 
 
 def random_layout(rng, dtype=dtypes.float32):

@@ -5,11 +5,11 @@ import random
 import pytest
 import torch
 
-from npusim import dtypes
-from npusim.layout import (
+from npusim._layout import (
     MAX_DIMS,
     MemoryFormat,
     contiguous,
+    dtypes,
     in_format,
     is_contiguous,
     like,

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import npusim
+from npusim._layout import dtypes
 from tests.native.support import assert_same, attempt, tasks
 
 CALLS = """
@@ -195,4 +196,4 @@ assert all(hasattr(npusim, name) for name in npusim.__all__)
 
 
 def test_every_dtype_is_public():
-    assert all(getattr(npusim, name) is dtype for name, dtype in npusim.dtypes.BY_NAME.items())
+    assert all(getattr(npusim, name) is dtype for name, dtype in dtypes.BY_NAME.items())

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import npusim
-from npusim.host_array import HostArray
+from npusim._host_array import HostArray
 
 SHAPE = (3, 4)
 NUMBERS = np.arange(12).reshape(SHAPE)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npusim
-from npusim import options
+from npusim._support import npu_options
 from tests.native.support import counting, tasks
 
 pytestmark = pytest.mark.usefixtures("simulation")
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("simulation")
 
 @pytest.fixture(autouse=True)
 def default_options(monkeypatch):
-    monkeypatch.setattr(options, "_values", dict(options._values))
+    monkeypatch.setattr(npu_options, "_values", dict(npu_options._values))
 
 
 def blocked(shape=(2, 20, 3, 4), format=npusim.Format.NC1HWC0):
@@ -112,7 +112,7 @@ EXACT, HF32, FP16 = [1 + 2**-12, 2**20], [1, 2**20], [1, np.inf]
 def test_the_two_switches_choose_the_precision_of_matmul(hf32, fp16, kind, expected):
     npusim.matmul.allow_hf32 = hf32
     npusim.set_option({"ACL_PRECISION_MODE": "allow_fp32_to_fp16" if fp16 else "must_keep_origin_dtype"})
-    assert (options.cube_math_type(), products(), products("cpu")) == (kind, expected, EXACT)
+    assert (npu_options.cube_math_type(), products(), products("cpu")) == (kind, expected, EXACT)
 
 
 @pytest.mark.parametrize(("kind", "expected"), list(enumerate([EXACT, HF32, FP16, HF32, EXACT])))

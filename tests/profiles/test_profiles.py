@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import npusim
-from npurt import units
-from npurt.errors import ConfigError
-from npurt.profile_files import SHIPPED, load_profile, profile_text
+from npurt.profiles import units
+from npurt.profiles.files import SHIPPED, load_profile, profile_text
+from npurt.support.errors import ConfigError
 
 STORED = Path(__file__).with_name("stored.toml")
 

@@ -4,11 +4,11 @@ import io
 import pickle
 from contextlib import nullcontext, suppress
 
-from npurt.errors import OutOfMemoryError
-from npurt.sites import here
+from npurt.reporting.sites import here
+from npurt.support.errors import OutOfMemoryError
+from npusim._simulation.snapshot import describe
 from npusim.replay import reader
 from npusim.replay.loading import Snapshot
-from npusim.snapshot import describe
 from tests.allocator.driving import apply, trace
 from tests.allocator.mock import CUDA, make
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 from click.testing import CliRunner
 
-from npurt.errors import ConfigError
+from npurt.support.errors import ConfigError
 from npusim.cli.replay import command
 from tests.allocator.mock import ASCEND, MIB, make
 from tests.replay.recorder import perform, plain

@@ -5,9 +5,9 @@ from contextlib import suppress
 import pytest
 
 from npurt.allocator.config import load_config
-from npurt.errors import OutOfMemoryError
-from npurt.profile_files import load_profile
-from npurt.sites import here
+from npurt.profiles.files import load_profile
+from npurt.reporting.sites import here
+from npurt.support.errors import OutOfMemoryError
 from npusim.replay.comparison import Experiment
 from npusim.replay.recording import Recording
 from npusim.replay.study import study

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from npurt.profile_files import load_profile
+from npurt.profiles.files import load_profile
 from npusim.replay.fidelity import EXPANDABLE, best_match, likely_profiles
 from npusim.replay.loading import load_snapshot
 from npusim.replay.recording import EMPTY_CACHE, Recording

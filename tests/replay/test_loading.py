@@ -8,7 +8,7 @@ import random
 
 import pytest
 
-from npurt.errors import ConfigError
+from npurt.support.errors import ConfigError
 from npusim.replay import comparison, reader
 from npusim.replay.loading import MAX_FILE_BYTES, load_snapshot
 from npusim.replay.study import study

@@ -24,11 +24,11 @@ def nanoseconds(event):
 async def overlapping_host_tasks(runtime):
     async def worker(index):
         await trio.sleep(index * 1e-4)
-        start, stream = runtime.now, npusim.Stream()
+        start, stream = runtime.host.now, npusim.Stream()
         with npusim.stream(stream):
             kernel('a "name"\n</script>\ud800', 500 * US)
         await npusim.wait(stream)
-        runtime.annotate(f"step {index}", start, runtime.now)
+        runtime.host_work.annotate(f"step {index}", start)
 
     async with trio.open_nursery() as nursery:
         for index in range(4):

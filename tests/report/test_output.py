@@ -6,7 +6,7 @@ import linecache
 import pytest
 
 import npusim
-from npurt.profile_files import load_profile, profile_text
+from npurt.profiles.files import load_profile, profile_text
 from npusim.report import print_summary, write_json
 from npusim.report.wording import duration, percent, size
 from tests.report import programs

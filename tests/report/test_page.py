@@ -7,7 +7,7 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 
 import npusim
-from npusim.report import write_html
+from npusim.report import Observed, write_html
 from tests.report import browser as chromium
 from tests.report.programs import US, buffers, kernel, observed, pipeline, race
 
@@ -181,7 +181,7 @@ def test_markup_stays_text(show, tmp_path):
     function.__name__ = MARKUP
     with observed() as run:
         runpy.run_path(str(script), {"f": function})
-        run.runtime.annotate(MARKUP, 0, run.runtime.now)
+        run.runtime.host_work.annotate(MARKUP, 0)
         run.runtime.refuse(MARKUP)
     page = show(run, title=MARKUP + "\udcff")
     page[".finding button"].click()
@@ -210,7 +210,7 @@ def test_one_task_can_be_found_among_100_000(show):
                 device.copy_(host, non_blocking=True)
             npusim.current_stream().wait_stream(loader)
             kernel("needle" if step == 17_321 else "hay", 30 * US)
-    assert run.runtime.last_id == 100_000
+    assert run.runtime.executor.last_id == 100_000
     page = show(run)
     assert "zoom in to see" in page["#status"].text
     assert page.colour(0.5, FIRST_STREAM) == pytest.approx(COMPUTE, abs=15)
@@ -235,7 +235,7 @@ def test_a_notebook_shows_the_same_and_says_what_was_not_kept(show):
         npusim.synchronize()
         race(MARKUP)
     page = show(html=f"<!doctype html><meta charset=utf-8>{simulation._repr_html_()}")
-    assert not simulation.trace.observers and not page.all("img, script")
+    assert not simulation.runtime.instruments.find(Observed) and not page.all("img, script")
     page.browser.switch_to.frame(page["iframe"])
     assert page["#outcome"].text == "1 error"
     assert "keep_trace=True" in page["#warnings"].text

@@ -8,7 +8,7 @@ import pytest
 import trio
 
 import npusim
-from npurt.tasks import Task
+from npurt.core.tasks import Task
 from npusim.report import Observed, critical_path
 from npusim.report import observed as observing
 from npusim.report.summary import summarise
@@ -64,7 +64,8 @@ def test_running_sums_equal_brute_force_however_often_they_are_folded(seed, monk
     with observed(profile=profile, devices=2) as run:
         for part in range(30):
             random_work(seed * 100 + part, 50, devices=2)
-            run.catch_up()
+            run.runtime.trace.flush()
+        run.activity.settle()
     summary, records = summarise(run), list(run.simulation.trace)
     for device in summary.devices:
         own = [record for record in records if record.device == device.index and record.engine != "none"]
@@ -90,7 +91,7 @@ def test_a_kernel_is_on_the_critical_path_exactly_if_it_would_delay_the_end(seed
 
     plain = finished()
     kernels = {record.name for record in plain.simulation.trace if record.engine == "compute"}
-    delaying = {name for name in kernels if finished(name).runtime.now > plain.runtime.now}
+    delaying = {name for name in kernels if finished(name).runtime.host.now > plain.runtime.host.now}
     assert delaying and delaying < kernels
     assert {part.name for part in plain.path.parts()[0]} & kernels == delaying
 

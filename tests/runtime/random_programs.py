@@ -48,14 +48,14 @@ class RandomProgram:
         self.counts = Counter()
         # The oracle is told where each temporary lands, as it is told where each tensor does.
         self.last_address = None
-        allocate = sim.runtime.allocate
+        allocate = sim.runtime.memory.allocate
 
         def logged(nbytes, device):
             allocation = allocate(nbytes, device)
             self.last_address = allocation.address
             return allocation
 
-        sim.runtime.allocate = logged
+        sim.runtime.memory.allocate = logged
 
     def run(self, length):
         weights = {

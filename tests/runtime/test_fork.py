@@ -43,9 +43,7 @@ print(set(statuses))
 """
 
 
-@pytest.mark.parametrize(
-    "before", ["import npurt.forking", "work()"], ids=["while importing", "while simulating"]
-)
+@pytest.mark.parametrize("before", ["import npurt", "work()"], ids=["while importing", "while simulating"])
 def test_forking_beside_busy_threads(before):
     command = [sys.executable, "-c", PROGRAM.format(before=before)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)

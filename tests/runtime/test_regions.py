@@ -1,12 +1,12 @@
-"""Regions and ledgers against plain sets of addresses."""
+"""Regions and access histories against plain sets of addresses."""
 
 import random
 from types import SimpleNamespace
 
 import numpy as np
 
-from npurt import regions
-from npurt.checking.ledger import Ledger
+from npurt.checking.access_history import AccessHistory
+from npurt.memory import regions
 
 
 def random_region(rng, span=300):
@@ -24,6 +24,11 @@ def random_region(rng, span=300):
 
 def addresses(region):
     return {at for start, end in zip(*regions.runs(region), strict=True) for at in range(start, end)}
+
+
+def add(history, region, id):
+    if history.add(region, SimpleNamespace(id=id), None):
+        history.compact(0)
 
 
 def test_overlap_is_exact():
@@ -44,25 +49,23 @@ def test_runs_and_cutting_are_exact():
         assert (addresses(rest) if rest else set()) == held - set(range(low, high))
 
 
-def test_a_ledger_finds_the_newest_conflict_however_much_it_has_dropped():
+def test_a_history_finds_the_newest_conflict_however_much_it_has_dropped():
     rng = random.Random(2)
     for span in (200, 4000):
-        ledger, history, stream = Ledger(), [], SimpleNamespace(known=0)
+        kept, history = AccessHistory(None, True, False), []
         for id in range(1, 1500):
             region, held = random_region(rng, span)
-            ledger.add(region, SimpleNamespace(id=id, stream=stream), ())
+            add(kept, region, id)
             history.append((id, held))
             probe, probed = random_region(rng, span)
             ordered = rng.randrange(id)
             expected = max((old for old, held in history if old > ordered and held & probed), default=None)
-            assert (
-                max((task.id for _, (task, _) in ledger.conflicts(probe, ordered)), default=None) == expected
-            )
+            assert max((entry.task.id for entry in kept.conflicts(probe, ordered)), default=None) == expected
 
 
-def test_a_ledger_stays_bounded_when_the_host_never_waits():
-    rng, ledger, stream = random.Random(3), Ledger(), SimpleNamespace(known=0)
+def test_a_history_stays_bounded_when_the_host_never_waits():
+    rng, kept = random.Random(3), AccessHistory(None, True, False)
     for id in range(1, 20_000):
         region = regions.dense(rng.randrange(4000), rng.randrange(1, 500))
-        ledger.add(region, SimpleNamespace(id=id, stream=stream), ())
-    assert len(ledger.entries) < 600
+        add(kept, region, id)
+    assert len(list(kept)) < 600

@@ -185,7 +185,7 @@ def test_the_trace_is_a_ring_unless_it_is_kept():
     for keep, length in ((False, 20_000), (True, 21_000)):
         with npusim.Simulation(profile="cuda-h100", schedule="eager", keep_trace=keep) as sim:
             for _ in range(21_000):
-                sim.runtime.host_step("step", 1)
+                sim.runtime.host_work.spend("step", 1)
         assert len(sim.trace) == length
 
 

@@ -41,7 +41,7 @@ def test_result_types(spelling, dtype):
 
 @only_cuda
 def test_every_operator_that_cuda_casts_has_a_policy(spelling):
-    from npusim.torch.api import autocast, private
+    from npusim.torch._namespaces import autocast, private
 
     missing = private.cuda_autocast_operators() - autocast.Autocast(spelling).policies().keys()
     assert all("cudnn" in name for name in missing)

@@ -14,7 +14,7 @@ def test_torch_itself_does_not_use_the_watch_key():
 
 @only_cuda
 def test_the_watch_key_travels_with_the_memory(spelling):
-    from npusim.torch import pinned
+    from npusim.torch._backend import pinned
 
     host, parameter = pinned.empty((4,), (1,), torch.float32), torch.nn.Parameter(torch.ones(1))
     parameter.data = host

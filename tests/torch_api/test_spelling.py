@@ -58,7 +58,7 @@ def test_torch_is_imported_only_by_the_program_and_has_the_device_from_the_start
     script.write_text(
         textwrap.dedent("""
         import importlib.util, multiprocessing, sys
-        import npusim.simulation, npusim.torch
+        import npurt, npusim.torch
 
         def in_child():
             import torch_npu, torch
@@ -76,7 +76,7 @@ def test_torch_is_imported_only_by_the_program_and_has_the_device_from_the_start
             except npusim.ConfigError as error:
                 print(error)
             child = multiprocessing.get_context("spawn").Process(target=in_child)
-            with npusim.simulation.Supervisor(devices=2):
+            with npurt.Supervisor(devices=2):
                 child.start()
             child.join()
             sys.exit(child.exitcode)

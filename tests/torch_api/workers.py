@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import npusim.api
+import npusim._api
 import npusim.cli.run
 import npusim.torch
 

@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 import npusim
 import npusim.torch
-from npusim.torch import generators
+from npusim.torch._backend import generators
 
 EXCEPTIONS = {
     "sparse.mm.reduce": "the device has no sparse tensors",

@@ -2,6 +2,7 @@ import contextlib
 
 import torch
 
+import npurt
 import npusim
 
 
@@ -35,11 +36,10 @@ def side_stream():
 def issued(sim):
     """The tasks that a block issues, in order."""
     tasks = []
-    sim.runtime.taps.append(tasks.append)
-    try:
+    collector = npurt.Instrument()
+    collector.before_issue = tasks.append
+    with sim.runtime.instruments.added(collector):
         yield tasks
-    finally:
-        sim.runtime.taps.pop()
 
 
 def names(tasks):
@@ -49,10 +49,10 @@ def names(tasks):
 def synchronises(sim, work):
     """Whether the host has waited for the current stream's earlier tasks once `work` returns."""
     ones(1)
-    stream = sim.runtime.current_stream()
+    stream = sim.runtime.host.current_stream()
     marker = stream.last
     work()
-    return stream.known >= marker.id
+    return sim.runtime.host.has_seen(marker)
 
 
 def errors(sim):

@@ -55,13 +55,13 @@ def test_gradients_are_summed_on_their_consumers_streams(sim):
 
 
 def test_a_gradient_that_crosses_streams_is_recorded_on_its_consumers(sim):
-    from npusim.torch import storage
+    from npusim.torch._backend import storage
 
     side, recorded = torch.cuda.Stream(), []
     hidden = on(side, torch.sin, ones(4, requires_grad=True))
-    hidden.register_hook(lambda gradient: recorded.extend(storage.allocation_of(gradient).recorded))
+    hidden.register_hook(lambda gradient: recorded.extend(storage.allocation_of(gradient).block.streams))
     hidden.exp().sum().backward()
-    assert [stream.stream_id for stream in recorded] == [side.stream_id]
+    assert recorded == [side.cuda_stream]
 
 
 @options(on_finding="collect")

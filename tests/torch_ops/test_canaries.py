@@ -7,27 +7,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from npurt.errors import ConfigError
+from npurt.support.errors import ConfigError
 from tests.torch_ops.support import ones
 
 
 def test_a_torch_that_lacks_a_name_gets_a_clear_message(monkeypatch):
     monkeypatch.delattr(torch._C._acc, "DeviceGuard")
-    spec = importlib.util.find_spec("npusim.torch.private")
+    spec = importlib.util.find_spec("npusim.torch._compat.private")
     with pytest.raises(ConfigError, match=r"lacks torch._C._acc.DeviceGuard, which npusim needs"):
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
 @pytest.mark.parametrize("spelling", ["cuda", "npu"])
 def test_the_backend_takes_its_name_once(sim, spelling):
-    from npusim.torch import backend
+    from npusim.torch._backend import registration
 
     tensor = torch.ones(1, device=f"{spelling}:1")
-    assert (tensor.device.type, backend.spelling()) == (spelling, spelling)
+    assert (tensor.device.type, registration.spelling()) == (spelling, spelling)
     assert torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.PrivateUse1)
-    backend.register(spelling)
+    registration.register(spelling)
     with pytest.raises(ConfigError, match="one extra backend"):
-        backend.register({"cuda": "npu", "npu": "cuda"}[spelling])
+        registration.register({"cuda": "npu", "npu": "cuda"}[spelling])
 
 
 def test_a_storages_python_object_lives_as_long_as_its_tensors():
@@ -45,7 +45,7 @@ def test_a_storages_python_object_lives_as_long_as_its_tensors():
 
 
 def test_dlpack_gives_a_new_storage_at_the_same_address(sim):
-    from npusim.torch import private
+    from npusim.torch._compat import private
 
     tensor = torch.ones(3, 2, device="cuda:1").t()
     twin = private.from_dlpack(private.to_dlpack(tensor))
@@ -54,7 +54,7 @@ def test_dlpack_gives_a_new_storage_at_the_same_address(sim):
 
 
 def test_plain_dispatch_hides_autocast_and_can_be_used_again(sim):
-    from npusim.torch import private
+    from npusim.torch._compat import private
 
     guard, matrix = private.plain_dispatch(), torch.ones(2, 2, requires_grad=True)
     with torch.autocast("cpu"):
@@ -65,7 +65,7 @@ def test_plain_dispatch_hides_autocast_and_can_be_used_again(sim):
 
 
 def test_nodes_are_numbered_in_order_and_leaves_last(sim):
-    from npusim.torch import private
+    from npusim.torch._compat import private
 
     weight, number = ones(1, requires_grad=True), private.next_node_number()
     node = weight.sin().grad_fn
@@ -75,7 +75,8 @@ def test_nodes_are_numbered_in_order_and_leaves_last(sim):
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the count is found through glibc")
 def test_a_threads_count_of_nodes_can_be_moved(sim):
-    from npusim.torch import node_numbers, private
+    from npusim.torch._autograd import node_numbers
+    from npusim.torch._compat import private
 
     def claimed():
         node_numbers.claim_range()
@@ -86,7 +87,8 @@ def test_a_threads_count_of_nodes_can_be_moved(sim):
 
 
 def test_the_engine_asks_the_guard_before_a_nodes_first_hook(sim):
-    from npusim.torch import autograd, private
+    from npusim.torch._autograd import engine as autograd
+    from npusim.torch._compat import private
 
     asked, ask = [], autograd.DeviceGuard.type_
     autograd.DeviceGuard.type_ = property(
@@ -99,8 +101,8 @@ def test_the_engine_asks_the_guard_before_a_nodes_first_hook(sim):
 
 
 def test_the_operators_named_in_our_tables_exist(sim):
-    from npusim.torch import private
-    from npusim.torch.ops import cost, cpu_kernels, indexing, operator
+    from npusim.torch._compat import private
+    from npusim.torch._ops import cost, cpu_kernels, indexing, operator
 
     known = private.all_operator_names()
     known = {*known, *(name.partition(".")[0] for name in known)}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import npusim
-from npurt.errors import TaskError
+from npurt.support.errors import TaskError
 from tests.torch_ops.support import errors, issued, names, ones, options, side_stream, synchronises
 
 
@@ -31,7 +31,7 @@ def test_a_task_takes_no_state_from_the_call_that_runs_it(sim):
     result = F.conv2d(values.cuda(), values.cuda()) * scalar
     scalar.zero_()
     with torch.autocast("cpu"), torch.inference_mode(), Spy():
-        sim.runtime.synchronize_device(0)
+        sim.runtime.waits.synchronize_device(0)
     assert torch.equal(result.cpu(), F.conv2d(values, values) * 3)
 
 
@@ -75,7 +75,7 @@ def test_indexing_on_one_device_leaves_the_other_alone(sim):
     with issued(sim) as tasks:
         values[[0, 1]] = 7
         assert values[values > 2].tolist() == [7, 7, 3]
-    assert {task.stream.device for task in tasks} == {1}
+    assert {task.stream.device.index for task in tasks} == {1}
 
 
 def test_a_wrong_call_raises_at_once_and_harms_nothing(sim):
@@ -182,7 +182,7 @@ def test_normal_waits_to_check_std_just_where_pytorchs_source_does(sim, data):
             waits = synchronises(inner, partial(torch.normal, mean, std, **given))
             assert waits == ("_assert_async" not in source)
             # The draw itself comes after the wait.
-            assert inner.runtime.current_stream().known < inner.runtime.current_stream().last.id
+            assert not inner.runtime.host.has_seen_all_of(inner.runtime.host.current_stream())
 
 
 @options(profile="ascend-910b")

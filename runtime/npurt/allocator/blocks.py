@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from npurt.allocator.backend import Extent
     from npurt.allocator.stats import PoolStats
 
-# A block's state. FREE alone is false, which keeps the test for a mergeable neighbour short.
+# A block's state.
 FREE, LIVE, WAITING, UNMAPPED = range(4)
 
 
@@ -111,11 +111,10 @@ class Pool:
     """The free blocks of one stream and size class, ordered by size and then by the platform's tie-break.
 
     `sizes` holds the distinct sizes in rising order between two sentinels, and `buckets` the blocks of each
-    size with the preferred one last. So a great many equal holes slow nothing down, and a block that is split
-    or merged usually keeps its place.
+    size with the preferred one last. So a great many equal holes slow nothing down.
     """
 
-    __slots__ = ("_spare", "buckets", "sizes", "small", "stats", "stream", "unmapped")
+    __slots__ = ("buckets", "sizes", "small", "stats", "stream", "unmapped")
 
     def __init__(self, stream: int, small: bool, stats: PoolStats) -> None:
         self.stream = stream
@@ -124,7 +123,6 @@ class Pool:
         self.sizes = [0, UNLIMITED]
         self.buckets: list[list[Any]] = [[], [None]]
         self.unmapped: list[Block] = []  # the gaps in expandable segments, by address
-        self._spare: Block | None = None
 
     def blocks(self, least: int = 1) -> Iterator[Block]:
         """The free blocks of at least this size, best fit first. Do not change the pool meanwhile."""
@@ -153,75 +151,33 @@ class Pool:
         else:
             del bucket[bucket.index(block, bisect_left(bucket, _preference(block), key=_preference))]
 
-    def drop_spare(self) -> None:
-        """Forget the left-over block, which may refer to a segment that is being released."""
-        self._spare = None
-
-    def _move(self, block: Block, address: int, size: int) -> None:
-        self.remove(block)
-        block.address = address
-        block.size = size
-        self.add(block)
-
-    # The next two run for every allocation. So a block that keeps its place is resized there with no call, and
-    # the object that a merge leaves over serves the next split.
+    def best_fit(self, size: int) -> Block | None:
+        """The smallest free block of at least this size."""
+        block: Block | None = self.buckets[bisect_left(self.sizes, size)][-1]
+        return block
 
     def take_front(self, block: Block, size: int) -> Block:
         """Cut the first `size` bytes off a block that stays in the pool."""
-        before, front = block.prev, self._spare
-        if front is None:
-            front = Block(block.segment, block.address, size, before, block)
-        else:
-            self._spare = None
-            front.segment = block.segment
-            front.address = block.address
-            front.size = size
-            front.prev = before
-            front.next = block
-        block.prev = front
-        if before is None:
-            block.segment.first = front
-        else:
-            before.next = front
-        sizes, rest = self.sizes, block.size - size
-        index = bisect_left(sizes, block.size)
-        if sizes[index - 1] < rest and len(self.buckets[index]) == 1:
-            block.address += size
-            block.size = sizes[index] = rest
-        else:
-            self._move(block, block.address + size, rest)
+        self.remove(block)
+        front = block.split(size)
+        self.add(block)
         return front
 
     def merge_in(self, block: Block) -> int:
-        """Make a block free and join it to its free neighbours. Returns how many of those it had."""
+        """Make a block free and join it to its free neighbours. Returns how many of those it had.
+
+        The lowest of them stands for them all afterwards.
+        """
         block.state = FREE
-        before, after = block.prev, block.next
-        neighbours = 1
-        if before is not None and not before.state:
-            kept, address, size = before, before.address, before.size + block.size
-            if after is not None and not after.state:
-                self.remove(after)
-                size += after.size
-                after, neighbours = after.next, 2
-            before.next = after
-            if after is not None:
-                after.prev = before
-        elif after is not None and not after.state:
-            kept, address, size = after, block.address, block.size + after.size
-            after.prev = before
-            if before is None:
-                block.segment.first = after
-            else:
-                before.next = after
-        else:
-            self.add(block)
-            return 0
-        self._spare = block
-        sizes = self.sizes
-        index = bisect_left(sizes, kept.size)
-        if size < sizes[index + 1] and len(self.buckets[index]) == 1:
-            kept.address = address
-            kept.size = sizes[index] = size
-        else:
-            self._move(kept, address, size)
+        neighbours = 0
+        if block.next is not None and block.next.state == FREE:
+            self.remove(block.next)
+            block.absorb_next()
+            neighbours += 1
+        if block.prev is not None and block.prev.state == FREE:
+            block = block.prev
+            self.remove(block)
+            block.absorb_next()
+            neighbours += 1
+        self.add(block)
         return neighbours

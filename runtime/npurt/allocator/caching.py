@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from npurt.allocator.history import DEFAULT_ENTRIES, History
 from npurt.allocator.rules import AllocatorRules
 from npurt.allocator.segments import Segments
 from npurt.allocator.stats import DeviceStats
-from npurt.errors import OutOfMemoryError
+from npurt.support.errors import OutOfMemoryError
 
 IMPOSSIBLE_REQUEST = 1 << 60
 LAZY_EVENTS = 512  # multi_stream_lazy_reclaim polls before a search only when more than this many are pending
@@ -40,8 +39,6 @@ class CachingAllocator:
         self._large: dict[int, Pool] = {}
         self._events: dict[int, deque[tuple[Any, Block]]] = {}  # by stream, oldest first; none is empty
         self._searches = 0  # of the large pools: the clock by which garbage collection tells age
-        self._padding = rules.request_padding + MIN_BLOCK - 1
-        self._tuned = False
         self.configure(config)
 
     def configure(self, config: AllocatorConfig) -> None:
@@ -51,14 +48,6 @@ class CachingAllocator:
         self.limit = int(config.memory_fraction * self.backend.capacity) if capped else UNLIMITED
         self._collects = capped and config.gc_threshold > 0
         self._max_split = config.max_split_size
-        # Whether a search is more than plain best fit. It stays so, since expandable segments may remain.
-        self._tuned = self._tuned or bool(
-            config.divisions
-            or config.expandable
-            or config.lazy_reclaim
-            or self._collects
-            or self._max_split != UNLIMITED
-        )
 
     def start_history(self, max_entries: int = DEFAULT_ENTRIES, skipped: Collection[str] = ()) -> None:
         """Record all events but the `skipped` actions, for snapshots. Earlier entries are kept."""
@@ -99,21 +88,8 @@ class CachingAllocator:
         if nbytes >= IMPOSSIBLE_REQUEST:
             word = self.rules.device_word
             raise OutOfMemoryError(f"{word} out of memory. Tried to allocate more than 1EB memory.")
-        if self._tuned:
-            return self._allocate_tuned(nbytes, stream, site)
-        if self._events:
-            self.poll()
-        rounded = (nbytes + self._padding) & -MIN_BLOCK
-        try:
-            pool = self._small[stream] if rounded <= SMALL_REQUEST else self._large[stream]
-        except KeyError:
-            pool = self.pool(stream, rounded <= SMALL_REQUEST)
-        block = pool.buckets[bisect_left(pool.sizes, rounded)][-1] or self._grow(pool, rounded, site)
-        return self.hand_out(block, nbytes, rounded, site)
-
-    def _allocate_tuned(self, nbytes: int, stream: int, site: Any) -> Block:
         config = self.config
-        if self._events and (not config.lazy_reclaim or sum(map(len, self._events.values())) > LAZY_EVENTS):
+        if self._events and self._polls_before_search():
             self.poll()
         rounded = config.round_request(nbytes + self.rules.request_padding)
         pool = self.pool(stream, rounded <= SMALL_REQUEST)
@@ -121,13 +97,14 @@ class CachingAllocator:
         if block is None and config.lazy_reclaim:
             self.poll()
             block = self._search(pool, rounded)
-        block = block or self._grow(pool, rounded, site)
+        if block is None:
+            block = self._grow(pool, rounded, site)
         if block.segment.page and rounded >= ALIGNED_REQUEST:
-            alignment = self.rules.expandable_alignment if config.alignment is None else config.alignment
-            skipped = -block.address % alignment if alignment else 0
-            if skipped and skipped + rounded <= block.size:
-                pool.add(pool.take_front(block, skipped))
+            self._align(block, rounded)
         return self.hand_out(block, nbytes, rounded, site)
+
+    def _polls_before_search(self) -> bool:
+        return not self.config.lazy_reclaim or sum(map(len, self._events.values())) > LAZY_EVENTS
 
     def _search(self, pool: Pool, rounded: int) -> Block | None:
         if self._collects and not pool.small:
@@ -135,19 +112,40 @@ class CachingAllocator:
         if self.config.expandable:
             block = expandable.best_fit(pool, rounded)
         else:
-            # Expandable segments that are left from earlier settings are not used again.
-            block = next((block for block in pool.blocks(rounded) if not block.segment.page), None)
-        return block if block is not None and self.config.accepts(rounded, block.size) else None
+            block = pool.best_fit(rounded)
+            if block is not None and block.segment.page:
+                # Expandable segments that are left from earlier settings are not used again.
+                block = next((each for each in pool.blocks(rounded) if not each.segment.page), None)
+        if block is None or not self.config.accepts(rounded, block.size):
+            return None
+        return block
+
+    def _align(self, block: Block, rounded: int) -> None:
+        """Move the start of a free block up to the platform's alignment, if the request still fits."""
+        alignment = self.config.alignment
+        if alignment is None:
+            alignment = self.rules.expandable_alignment
+        skipped = -block.address % alignment if alignment else 0
+        if skipped and skipped + rounded <= block.size:
+            pool = block.segment.pool
+            pool.add(pool.take_front(block, skipped))
+
+    def _should_split(self, block: Block, rounded: int) -> bool:
+        """PyTorch's `should_split`: whether what a request leaves of a block is worth a block of its own."""
+        rest = block.size - rounded
+        if block.segment.pool.small or block.segment.page:
+            return rest >= MIN_BLOCK
+        return rest > MIB and rounded < self._max_split
 
     def hand_out(self, block: Block, nbytes: int, rounded: int, site: Any) -> Block:
         """Allocate the front of a free block, with the rest of it if that is not worth keeping."""
         segment = block.segment
         pool = segment.pool
         size = block.size
-        rest = size - rounded
-        if rest >= MIN_BLOCK if pool.small or segment.page else rest > MIB and rounded < self._max_split:
+        # The changes to PyTorch's `inactive_split` counters, which count the free parts of split segments.
+        if self._should_split(block, rounded):
             block = pool.take_front(block, rounded)
-            splits, split_bytes = (1, rest) if size == segment.size else (0, -rounded)
+            splits, split_bytes = (1, size - rounded) if size == segment.size else (0, -rounded)
             size = rounded
         else:
             pool.remove(block)

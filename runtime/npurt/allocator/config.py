@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from npurt.allocator.rules import AllocatorRules
-from npurt.errors import ConfigError
+from npurt.support.errors import ConfigError
 
 MIB = 1 << 20
 GIB = 1 << 30

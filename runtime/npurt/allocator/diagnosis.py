@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from npurt.allocator.blocks import LIVE, Pool
 from npurt.allocator.config import GIB, MIB, SMALL_SEGMENT, UNLIMITED
-from npurt.errors import OutOfMemoryError
-from npurt.sites import place
+from npurt.reporting.sites import place
+from npurt.support.errors import OutOfMemoryError
 
 if TYPE_CHECKING:
     from npurt.allocator.caching import CachingAllocator

@@ -72,10 +72,10 @@ def map_front(segments: Segments, gap: Block, size: int, site: Any) -> Block | N
     else:
         block = gap
         segment.pool.unmapped.remove(gap)
-    before, after = block.prev, block.next
-    free = [each for each in (before, after) if each is not None and each.state == FREE]
+    before = block.prev
+    joins_before = before is not None and before.state == FREE
     segment.pool.merge_in(block)
-    return free[0] if free else block
+    return before if joins_before else block
 
 
 def unmap_pages(segments: Segments, block: Block, site: Any) -> None:

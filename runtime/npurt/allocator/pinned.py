@@ -10,7 +10,7 @@ from npurt.allocator.config import AllocatorConfig
 from npurt.allocator.diagnosis import format_size
 from npurt.allocator.rules import AllocatorRules
 from npurt.allocator.stats import Stat
-from npurt.errors import OutOfMemoryError
+from npurt.support.errors import OutOfMemoryError
 
 
 class PinnedBlock:

@@ -42,7 +42,6 @@ class Segments:
     def release(self, segment: Segment, site: Any) -> None:
         """Give back a segment that is one free block, or one gap."""
         del self.held[segment]
-        segment.pool.drop_spare()
         if segment.page:
             segment.pool.unmapped.remove(segment.first)
         else:

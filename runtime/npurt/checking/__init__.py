@@ -1,1 +1,9 @@
-"""Race checking: the history of accesses, the verdicts, and the words in which they are reported."""
+"""The race checker. `Checker` is all that the rest of the runtime calls, and nothing else changes its state.
+
+checker           judges each access as it is issued
+lives             what is remembered of each allocation, and of the memory that it leaves behind
+access_history    one stream's reads or writes, kept bounded and searchable by address
+potential_reuse   races with freed blocks that an allocation could have been given
+pinned_checksums  writes to pinned memory that no hook saw
+races             the kind of a conflict, and its words
+"""

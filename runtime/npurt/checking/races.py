@@ -2,48 +2,78 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
-from npurt import regions, sites
-from npurt.findings import Finding, Findings, Mention
-from npurt.memory import HOST
+from npurt.checking.access_history import Entry
+from npurt.checking.lives import Life
+from npurt.core.host import Host
+from npurt.core.streams import Stream
+from npurt.core.tasks import Task
+from npurt.memory import regions
+from npurt.memory.regions import Region
+from npurt.memory.spaces import HOST, Allocation
+from npurt.reporting import sites
+from npurt.reporting.findings import AllocationMention, Finding, Findings, Mention
+from npurt.reporting.sites import Site
 
-if TYPE_CHECKING:
-    from npurt.memory import Allocation
-    from npurt.regions import Region
-    from npurt.sites import Site
-    from npurt.tasks import Task
 
-
-class Access(NamedTuple):
-    """One side of a conflict. It has no task if the host made it; `direct` marks a direct runtime call."""
-
-    task: Task | None
-    name: str
-    site: Site
+class TaskAccess(NamedTuple):
+    task: Task
     region: Region
     write: bool
-    origin: Site
-    direct: bool = False
+    allocated_at: Site
+
+    @classmethod
+    def of(cls, entry: Entry, write: bool) -> TaskAccess:
+        return cls(entry.task, entry.region, write, entry.allocated_at)
 
     @property
     def actor(self) -> str:
-        return "the host" if self.task is None else str(self.task.stream)
+        return str(self.task.stream)
 
     @property
-    def verb(self) -> str:
-        return "write" if self.write else "read"
+    def name(self) -> str:
+        return self.task.op.name
+
+    @property
+    def site(self) -> Site:
+        return self.task.site
+
+
+class HostAccess(NamedTuple):
+    """`is_direct` marks a direct runtime call, and `is_free` one that gives the memory back to the driver."""
+
+    host: Host
+    region: Region
+    write: bool
+    name: str
+    site: Site
+    is_direct: bool = False
+    is_free: bool = False
+
+    @property
+    def actor(self) -> str:
+        return "the host"
+
+
+class Owner(Enum):
+    """Whose bytes the earlier access of a race touched."""
+
+    SAME_ALLOCATION = auto()
+    # A freed allocation that had the same addresses.
+    EARLIER_ALLOCATION = auto()
+    # A freed allocation whose block the allocator could have handed out instead.
+    POOL = auto()
 
 
 class Race(NamedTuple):
-    """`life` says whose bytes the earlier access touched: this allocation's, those of an earlier life of
-    the same memory, or those of a freed block in the same pool.
-    """
+    """`allocation` is the one that the later access is to."""
 
-    earlier: Access
-    later: Access
+    earlier: TaskAccess
+    later: TaskAccess | HostAccess
     allocation: Allocation
-    life: Literal["same", "past", "pool"]
+    owner: Owner
 
     def is_unsettled(self) -> bool:
         return regions.is_unsettled(self.earlier.region) or regions.is_unsettled(self.later.region)
@@ -57,50 +87,43 @@ def report_race(findings: Findings, race: Race, *, certain: bool = True, at_issu
 
 
 def _kind(race: Race) -> str:
-    earlier, later = race.earlier.task, race.later.task
-    assert earlier is not None
-    if later is None:
-        if race.later.direct and earlier.stream.queue.holds(earlier):
-            return "queue-bypass"
-    elif (overtaken := later.stream.overtakes) is not None and (
-        earlier.stream is overtaken or earlier.id <= overtaken.ordered_through(earlier.stream)
-    ):
+    if _overtakes_queue(race.earlier.task, race.later):
         return "queue-bypass"
-    if race.life != "same":
+    if race.owner is not Owner.SAME_ALLOCATION:
         return "reuse-after-free"
-    if later is not None:
+    if isinstance(race.later, TaskAccess):
         return "stream-race"
     return "host-write-in-flight" if race.later.write else "host-read-before-sync"
 
 
+def _overtakes_queue(earlier: Task, later: TaskAccess | HostAccess) -> bool:
+    """Whether the later access is a direct call that passes the earlier task in its task queue."""
+    if isinstance(later, HostAccess):
+        return later.is_direct and later.host.may_be_queued(earlier)
+    overtaken = later.task.stream.overtakes
+    if overtaken is None:
+        return False
+    return earlier.stream is overtaken or earlier.id <= overtaken.ordered_through(earlier.stream)
+
+
+def _verb(access: TaskAccess | HostAccess) -> str:
+    return "write" if access.write else "read"
+
+
 def _describe(kind: str, race: Race, certain: bool, at_issue: bool) -> Finding:
-    earlier, later, allocation, life = race
-    memory = "pinned buffer" if allocation.device == HOST else "device buffer"
-    own, other = regions.best_known(later.region), regions.best_known(earlier.region)
-    low, high = own[:2] if life == "pool" else (max(own[0], other[0]), min(own[1], other[1]))
-    low, high = low - allocation.address, high - allocation.address
-    some = "some of " if own[2] or other[2] else ""
-    action = f"{later.actor} {later.verb}s {some}bytes {low} to {high} of a {memory}"
-    pending = f"{earlier.actor} may still {earlier.verb}"
-    message = {
-        "same": f"{action} while {pending} them",
-        "past": f"{action} that was recycled from a freed one, which {pending}",
-        "pool": f"{action} that could have been given a freed block, which {pending}",
-    }[life]
-    if later.name == "aclrtFree":
-        message = f"the host frees a {memory} while {pending} it"
+    earlier, later = race.earlier, race.later
+    later_site = sites.here_with_stack() if at_issue else later.site
+    later_mention = Mention.of(later.site, f"later {_verb(later)}, by {later.actor}: {later.name}")
+    mentions = [
+        Mention.of(earlier.site, f"earlier {_verb(earlier)}, by {earlier.actor}: {earlier.name}"),
+        later_mention._replace(stack=tuple(sites.stack_of(later_site))),
+        AllocationMention.of(race.allocation.site, "allocated"),
+    ]
+    if race.owner is not Owner.SAME_ALLOCATION:
+        mentions.append(AllocationMention.of(earlier.allocated_at, "the freed buffer was allocated"))
+    message = _message(race)
     if not certain:
         message += ", if their indices meet, which this run had no values to decide"
-    stack = sites.stack_of(sites.here_with_stack() if at_issue else later.site)
-    mentions = [
-        Mention.of(earlier.site, f"earlier {earlier.verb}, by {earlier.actor}: {earlier.name}"),
-        Mention.of(later.site, f"later {later.verb}, by {later.actor}: {later.name}")._replace(
-            stack=tuple(stack)
-        ),
-        Mention.of(later.origin, "allocated"),
-    ]
-    if life != "same":
-        mentions.append(Mention.of(earlier.origin, "the freed buffer was allocated"))
     return Finding(
         kind,
         "error" if certain else "advice",
@@ -108,16 +131,42 @@ def _describe(kind: str, race: Race, certain: bool, at_issue: bool) -> Finding:
         _fix(kind, race),
         mentions,
         streams=(earlier.actor, later.actor),
-        bytes=(low, high),
-        tasks=tuple(access.task.id for access in (earlier, later) if access.task is not None),
+        bytes=_bounds(race),
+        tasks=tuple(access.task.id for access in (earlier, later) if isinstance(access, TaskAccess)),
     )
+
+
+def _bounds(race: Race) -> tuple[int, int]:
+    """The offsets in the allocation between which the conflict lies."""
+    low, high, _ = regions.best_known(race.later.region)
+    if race.owner is not Owner.POOL:
+        earlier = regions.best_known(race.earlier.region)
+        low = max(low, earlier.start)
+        high = min(high, earlier.end)
+    return low - race.allocation.address, high - race.allocation.address
+
+
+def _message(race: Race) -> str:
+    earlier, later = race.earlier, race.later
+    memory = "pinned buffer" if race.allocation.device == HOST else "device buffer"
+    pending = f"{earlier.actor} may still {_verb(earlier)}"
+    if isinstance(later, HostAccess) and later.is_free:
+        return f"the host frees a {memory} while {pending} it"
+    low, high = _bounds(race)
+    are_dense = all(regions.best_known(access.region).is_dense for access in (earlier, later))
+    some = "" if are_dense else "some of "
+    action = f"{later.actor} {_verb(later)}s {some}bytes {low} to {high} of a {memory}"
+    if race.owner is Owner.EARLIER_ALLOCATION:
+        return f"{action} that was recycled from a freed one, which {pending}"
+    if race.owner is Owner.POOL:
+        return f"{action} that could have been given a freed block, which {pending}"
+    return f"{action} while {pending} them"
 
 
 def _fix(kind: str, race: Race) -> str:
     earlier, later, allocation, _ = race
-    assert earlier.task is not None
     first, second = earlier.actor, later.actor
-    if later.direct:
+    if isinstance(later, HostAccess) and later.is_direct:
         return f"call synchronize() on {first} before the direct call"
     if kind == "queue-bypass":
         return "drain the task queue just before the direct call, by reading stream.npu_stream, or queue the call"
@@ -126,12 +175,19 @@ def _fix(kind: str, race: Race) -> str:
             f"keep the freed buffer alive until {first} has been synchronised, or copy through an ordinary "
             "view of the pinned tensor, which the pinned allocator tracks"
         )
-    if later.task is None:
+    if isinstance(later, HostAccess):
         return (
-            f"call synchronize() on {first}, or on an event recorded there after the earlier {earlier.verb}, "
-            f"before the host {later.verb}s"
+            f"call synchronize() on {first}, or on an event recorded there after the earlier {_verb(earlier)}, "
+            f"before the host {_verb(later)}s"
         )
-    wait = f"make {second} wait for {first} before the later {later.verb}, with wait_stream() or wait_event()"
-    if kind == "reuse-after-free" and earlier.task.stream is not allocation.stream:
+    wait = (
+        f"make {second} wait for {first} before the later {_verb(later)}, with wait_stream() or wait_event()"
+    )
+    if kind == "reuse-after-free" and not _is_pools_stream(earlier.task.stream, allocation):
         return f"call record_stream() with {first} on the freed tensor before it is freed, or {wait}"
     return wait
+
+
+def _is_pools_stream(stream: Stream, allocation: Allocation) -> bool:
+    life: Life = allocation.checker_state
+    return stream is life.pool_stream

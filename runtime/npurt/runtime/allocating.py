@@ -2,142 +2,233 @@
 
 from __future__ import annotations
 
-import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
 
-from npurt.allocator.config import SMALL_SEGMENT
-from npurt.memory import HOST, Allocation, Mapping, find_pinned
-from npurt.runtime.selecting import Selecting
-from npurt.sites import here
-from npurt.streams import Stream
+from npurt.allocator.caching import CachingAllocator
+from npurt.allocator.config import SMALL_SEGMENT, AllocatorConfig, load_config
+from npurt.allocator.pinned import PinnedAllocator
+from npurt.core import wait_causes
+from npurt.core.instruments import Instruments
+from npurt.core.streams import Stream
+from npurt.core.trace import MemorySample, Trace
+from npurt.memory import spaces
+from npurt.memory.spaces import HOST, AddressSpace, Allocation, Location, Mapping
+from npurt.reporting.sites import Site, here
+from npurt.runtime.calls import Calls
+from npurt.runtime.heaps import Driver, Heap
+from npurt.runtime.options import Options
+
+PINNED_CAPACITY = 1 << 50
 
 
-class Allocating(Selecting):
+class Memory:
+    """`heaps` and `allocators` are by device. `advise` is given the allocators' advice."""
+
+    def __init__(
+        self,
+        options: Options,
+        calls: Calls,
+        driver: Driver,
+        trace: Trace,
+        instruments: Instruments,
+        advise: Callable[[str, str, str, Site], None],
+    ) -> None:
+        self.heaps = {HOST: Heap(driver, AddressSpace(HOST, has_bytes=True), PINNED_CAPACITY)}
+        self.allocators: dict[int, CachingAllocator] = {}
+        self._options = options
+        self._calls = calls
+        self._driver = driver
+        self._host = driver.schedule.host
+        self._checker = driver.checker
+        self._trace = trace
+        self._instruments = instruments
+        self._advise = advise
+        # What stands here for the allocations that have outlived another simulation.
+        self._stand_ins: dict[Allocation, Allocation] = {}
+        # While pages are being given back: the dead allocations, which no later call may come to free.
+        self._dead_since_close: set[Allocation] | None = None
+
+    def start_device(self, index: int) -> None:
+        options = self._options
+        capacity = options.memory or options.profile.device.memory
+        heap = Heap(self._driver, AddressSpace(index, options.data), capacity)
+        allocator = CachingAllocator(heap, options.profile.allocator, self._config(), index)
+        allocator.advise = self._advise
+        if options.memory_history:
+            allocator.start_history()
+        self.heaps[index] = heap
+        self.allocators[index] = allocator
+        self._sample(allocator)
+
+    @cached_property
+    def pinned_allocator(self) -> PinnedAllocator:
+        return PinnedAllocator(self.heaps[HOST], self._options.profile.allocator, self._config())
+
+    def _config(self) -> AllocatorConfig:
+        return load_config(self._options.profile.allocator, self._options.alloc_conf)
+
+    def heap(self, device: int) -> Heap:
+        """That of `HOST`, or of a device, which is started if need be."""
+        return self.heaps[device if device == HOST else self._driver.devices[device].index]
+
+    def allocator(self, device: int) -> CachingAllocator:
+        return self.allocators[self._driver.devices[device].index]
+
+    # Allocating
+
     def allocate(self, nbytes: int, device: int) -> Allocation:
         """Device memory from the pool of the device's current stream."""
-        stream = self.current_stream(device)
-        heap = stream.owner.heap
-        site = here(3)
-        with self.lock:
-            if self._dead or self.scheduler.running:
-                self.collect()
-            if self.allocation_taps:
-                self._tap_allocation(device, nbytes)
-            if heap.changed_at != self.now:
-                heap.start_instant()
-            block = heap.allocator.allocate(nbytes, stream.handle, site)
-            mapping = block.extent
-            allocation = Allocation(self._whole, device, mapping, block.address, nbytes, site, block, stream)
-            if not mapping.has_foreign_past:
-                allocation.clear_for = stream
-            if self.checker.luck.freed:
-                self.checker.luck.name_rivals(allocation)
+        stream = self._host.current_stream(device)
+        allocator = self.allocators[device]
+        site = here()
+        with self._calls.lock:
+            self._before_allocation(device, nbytes)
+            try:
+                block = allocator.allocate(nbytes, stream.handle, site)
+            finally:
+                self._sample(allocator)  # Even a failed attempt may have released the cache.
+            allocation = Allocation(block.extent, block.address, nbytes, site, block)
+            self._checker.allocated(allocation, stream)
         return allocation
 
     def allocate_pinned(self, nbytes: int) -> Allocation:
-        site = here(2)
-        with self.lock:
-            self.collect()
-            self._tap_allocation(HOST, nbytes)
-            block = self.pinned.allocator.allocate(nbytes, site)
-            return Allocation(self._whole, HOST, block.extent, block.address, nbytes, site, block)
+        site = here()
+        with self._calls.lock:
+            self._before_allocation(HOST, nbytes)
+            block = self.pinned_allocator.allocate(nbytes, site)
+            allocation = Allocation(block.extent, block.address, nbytes, site, block)
+            self._checker.allocated(allocation)
+        return allocation
 
-    def _tap_allocation(self, device: int, nbytes: int) -> None:
-        for tap in self.allocation_taps:
-            tap(device, nbytes)
+    def _before_allocation(self, device: int, nbytes: int) -> None:
+        self._calls.begin()
+        for instrument in self._instruments.active:
+            instrument.before_allocation(device, nbytes)
 
-    def collect(self) -> None:
-        """Free the blocks of the tensors that have died. Call it under the lock, before anything else."""
-        if self.scheduler.running:
-            raise RuntimeError("a kernel cannot call npusim: it runs on the device")
-        # A free can record events, and issuing those must not start on the next free in the middle of this one.
-        if self._collecting or not self._dead:
-            return
-        self._collecting, checker = True, self.checker
-        try:
-            while self._dead:
-                allocation = self._dead.popleft()
-                del allocation.mapping.live[allocation.address]
-                if allocation.shared or allocation.writes or allocation.reads:
-                    checker.retire(allocation)
-                elif checker.journal:
-                    allocation.died = checker.deaths = checker.deaths + 1
-                    allocation.room = allocation.block.size
-                if allocation.stream is None:
-                    self.pinned.allocator.free(allocation.block)
-                else:
-                    heap = allocation.stream.owner.heap
-                    if heap.changed_at != self.now:
-                        heap.start_instant()
-                    heap.allocator.free(allocation.block)
-        finally:
-            self._collecting = False
+    def malloc(self, nbytes: int, padded: int, device: int) -> Allocation | None:
+        """Memory straight from the driver, if it has `padded` bytes. Its heap's `release` gives it back."""
+        with self._calls.lock:
+            self._calls.begin()
+            mapping = self.heap(device).malloc(padded)
+            return None if mapping is None else self._fill(mapping, nbytes, here())
 
-    def shed_memory(self) -> None:
-        """Give back the pages of each large segment as soon as nothing lives in it, from now on.
+    def adopt(self, foreign: Allocation) -> Allocation:
+        """An allocation of this runtime over the real bytes of another's. It has no past, and must not be freed."""
+        with self._calls.lock:
+            if foreign not in self._stand_ins:
+                mapping = self.heap(foreign.device).space.add(foreign.nbytes)
+                if mapping.space.has_bytes and foreign.mapping.space.has_bytes:
+                    mapping.array = foreign.bytes()
+                self._stand_ins[foreign] = self._fill(mapping, foreign.nbytes, foreign.site)
+            return self._stand_ins[foreign]
 
-        A finished simulation is full of cycles, and the collector that will end it does not count its bytes.
-        """
-        dead = set(self._dead)
+    def _fill(self, mapping: Mapping, nbytes: int, site: Site) -> Allocation:
+        """An allocation that has a mapping to itself."""
+        allocation = Allocation(mapping, mapping.address, nbytes, site)
+        self._checker.allocated(allocation)
+        return allocation
 
-        def drop_if_unused(mapping: Mapping) -> None:
-            if mapping.size > SMALL_SEGMENT and not self.is_open and dead.issuperset(mapping.live.values()):
-                mapping.drop_pages()
-
-        def free(allocation: Allocation) -> None:
-            self._dead.append(allocation)
-            if allocation.mapping.size > SMALL_SEGMENT and not self.is_open:
-                dead.add(allocation)
-                drop_if_unused(allocation.mapping)
-
-        self.free = free
-        for heap in (self.pinned, *(device.heap for device in self.devices.values())):
-            for mapping in heap.space.mappings.values():
-                drop_if_unused(mapping)
+    # Freeing
 
     def record_stream(self, allocation: Allocation, stream: Stream) -> None:
         """Have the allocator hold the block, once freed, until the stream has done what it has by then."""
-        if stream in allocation.recorded or allocation.block is None:
+        block = allocation.block
+        if block is None or (block.streams and stream.handle in block.streams):
             return
-        if stream.owner.runtime is not self:
+        if not self._driver.devices.owns(stream):
             raise RuntimeError("the stream and the tensor belong to different simulations")
-        with self.lock:
-            self.heap(allocation.device).allocator.record_stream(allocation.block, stream.handle)
-            if stream is not allocation.stream or self.profile.allocator.records_own_stream:
-                allocation.recorded += (stream,)
-                allocation.shared = True
+        with self._calls.lock:
+            self._allocator_of(allocation).record_stream(block, stream.handle)
 
-    def find_pinned(self, real_address: int) -> tuple[Allocation, int] | None:
-        """The pinned allocation that holds an address of this process, and the offset into it."""
-        with self.lock:
-            found = find_pinned(real_address)
-            if found is None or found[0].runtime is self:
+    def free_later(self, allocation: Allocation) -> None:
+        """Have the next call free an allocation. This is safe to call from a finaliser."""
+        self._calls.dead.append(allocation)
+        if self._dead_since_close is not None:
+            self._dead_since_close.add(allocation)
+            self._drop_pages_if_unused(allocation.mapping)
+
+    def free_now(self, allocation: Allocation) -> None:
+        """Only `Calls` may call this."""
+        block = allocation.block
+        del allocation.mapping.live[allocation.address]
+        held_until = []
+        for handle in block.streams or ():
+            if (point := self._driver.stream(handle).point()) is not None:
+                held_until.append(point)
+        self._checker.freed(allocation, held_until)
+        allocator = self._allocator_of(allocation)
+        allocator.free(block)
+        if isinstance(allocator, CachingAllocator):
+            self._sample(allocator)
+
+    def empty_cache(self) -> None:
+        with self._calls.lock:
+            self._calls.begin()
+            for index, allocator in list(self.allocators.items()):
+                released = allocator.empty_cache()
+                self._sample(allocator)
+                if released or allocator.rules.empty_cache_always_syncs:
+                    self._driver.waits.synchronize_device(index, wait_causes.EMPTY_CACHE)
+
+    def _allocator_of(self, allocation: Allocation) -> CachingAllocator | PinnedAllocator:
+        return self.pinned_allocator if allocation.device == HOST else self.allocators[allocation.device]
+
+    def _sample(self, allocator: CachingAllocator) -> None:
+        sample = MemorySample(self._host.now, allocator.device, allocator.allocated, allocator.reserved)
+        self._trace.add_sample(sample)
+
+    # Looking
+
+    def owns(self, allocation: Allocation) -> bool:
+        heap = self.heaps.get(allocation.device)
+        return heap is not None and heap.space is allocation.mapping.space
+
+    def find(self, address: int) -> Allocation | None:
+        """The live allocation that holds a simulated address."""
+        with self._calls.lock:
+            self._calls.begin()
+            heap = self.heaps.get(spaces.space_of(address))
+            return None if heap is None else heap.space.find(address)
+
+    def find_pinned(self, real_address: int) -> Location | None:
+        """Where an address of this process lies in pinned memory, as this simulation knows that."""
+        with self._calls.lock:
+            found = spaces.find_pinned(real_address)
+            if found is None or self.owns(found.allocation):
                 return found
-            return self.adopt_memory(found[0]), found[1]
+            return Location(self.adopt(found.allocation), found.offset)
 
-    def adopt_memory(self, foreign: Allocation) -> Allocation:
-        """An allocation of this runtime over the real bytes of another's. It has no past, and must not be freed."""
-        if foreign not in self._adopted_memory:
-            mapping = self.heap(foreign.device).space.add(foreign.nbytes)
-            if foreign.device == HOST or (self.data and foreign.runtime.data):
-                mapping.array = foreign.bytes()
-            own = Allocation(
-                self._whole, foreign.device, mapping, mapping.address, foreign.nbytes, foreign.site
-            )
-            self._adopted_memory[foreign] = own
-        return self._adopted_memory[foreign]
+    @contextmanager
+    def inspected(self) -> Iterator[None]:
+        """For looking at the allocators or changing their settings. Dead tensors' blocks are freed first."""
+        with self._calls.lock:
+            self._calls.begin()
+            self.note_placement_observed()
+            yield
 
-    def expose(self, allocation: Allocation, holder: object = None) -> None:
-        """Note that pinned memory can be written past every hook, while `holder` lives or else for good."""
-        if not self.data:
-            return
-        with self.lock:
-            allocation.exposed += 1
-            allocation.clear_for = None
-            self.checker.post()
-            self.checker.backstop.watch_pending(allocation)
-        if holder is not None:
-            weakref.finalize(holder, _conceal, allocation).atexit = False
+    def note_placement_observed(self) -> None:
+        for instrument in self._instruments.active:
+            instrument.placement_observed()
 
+    # Real memory
 
-def _conceal(allocation: Allocation) -> None:
-    allocation.exposed -= 1
+    def start_dropping_pages(self) -> None:
+        """Give back the pages of each large segment as soon as nothing lives in it.
+
+        This is for a finished simulation. That is full of cycles, and the garbage collector which will end it
+        does not count its bytes.
+        """
+        self._dead_since_close = set(self._calls.dead)
+        for heap in self.heaps.values():
+            for mapping in heap.space.mappings.values():
+                self._drop_pages_if_unused(mapping)
+
+    def stop_dropping_pages(self) -> None:
+        self._dead_since_close = None
+
+    def _drop_pages_if_unused(self, mapping: Mapping) -> None:
+        dead = self._dead_since_close
+        if dead is not None and mapping.size > SMALL_SEGMENT and dead.issuperset(mapping.live.values()):
+            mapping.drop_pages()

@@ -2,83 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from npurt.checking.checker import Checker
+from npurt.core import wait_causes
+from npurt.core.commands import RECORD, WAIT, Command
+from npurt.core.instruments import Instruments
+from npurt.core.streams import Point, Stream
+from npurt.core.task_queue import QueuedWait
+from npurt.core.tasks import Gate, Task
+from npurt.profiles.engines import COMPUTE
+from npurt.reporting import sites
+from npurt.reporting.sites import here
+from npurt.runtime.calls import Calls
+from npurt.runtime.waiting import Waits, raise_known_failure
+from npurt.scheduling.schedule import Schedule
+from npurt.support.errors import TaskError
 
-from npurt import sites
-from npurt.errors import TaskError
-from npurt.memory import Span
-from npurt.runtime.waiting import Waiting
-from npurt.sites import Site, here
-from npurt.streams import Point, Stream
-from npurt.tasks import COMPUTE, RECORD, WAIT, Action, Op, Task
 
+class Issuer:
+    def __init__(
+        self, calls: Calls, schedule: Schedule, checker: Checker, waits: Waits, instruments: Instruments
+    ) -> None:
+        self._calls = calls
+        self._host = schedule.host
+        self._schedule = schedule
+        self._executor = schedule.executor
+        self._checker = checker
+        self._waits = waits
+        self._instruments = instruments
 
-class Issuing(Waiting):
-    def issue(
-        self,
-        op: Op,
-        stream: Stream,
-        reads: Sequence[Span] = (),
-        writes: Sequence[Span] = (),
-        action: Action | None = None,
-        args: Sequence[Any] = (),
-        after: Task | None = None,
-        site: Site | None = None,
-    ) -> Task:
-        """Check a task and queue it. `action(*args)` is called when it runs, and must hold no tensor.
+    def issue(self, command: Command, stream: Stream, gate: Gate | None = None) -> Task:
+        """Check a command for races, and queue a task that runs it once `gate` is open.
 
-        If this raises a finding, the task has not been issued.
+        If that raises a finding, nothing has been queued.
         """
-        site = site or here(3)
+        host = self._host
         queue = stream.queue
-        scheduler = self.scheduler
-        with self.lock:
-            if self._dead or scheduler.running:
-                self.collect()
-            now = self.now + queue.host_ns
-            task = Task(self.last_id + 1, op, stream, site, now, reads, writes, action, args, after)
-            if queue.needs_care or self.taps:
-                self._inspect(task)
-            if reads or writes:
-                self.checker.admit(task)
-            self.now = now
-            self.last_id = task.id
+        device = stream.device
+        with self._calls.lock:
+            self._calls.begin()
+            # A record may come from a free, which has no caller to tell.
+            if (queue.failure or device.failure_seen) and command.op is not RECORD:
+                raise_known_failure(stream)
+            if stream.host_clock is not host.clock:
+                stream.follow(host.clock)
+                stream.host_clock = host.clock
+            task = Task(self._executor.last_id + 1, command, stream, host.now + queue.host_ns, gate)
+            for instrument in self._instruments.active:
+                instrument.before_issue(task)
+            self._checker.admit(task, command)
+
+            host.now = task.issued
+            self._executor.last_id = task.id
             stream.last = task
-            if (
-                queue.needs_care
-                or queue.free_at - now > queue.backlog_ns
-                or len(stream.pending) >= queue.depth
-            ):
-                self._enqueue_with_care(task)
+            if queue.may_block(task):
+                self._queue_and_wait(task)
             else:
-                scheduler.submit(task, now)
-            scheduler.issued(task)
+                self._executor.submit(task, task.issued)
+            if device.settings.launch_blocking and command.op.engine == COMPUTE:
+                self._waits.synchronize_stream(stream, wait_causes.LAUNCH_BLOCKING)
+            self._schedule.issued(task)
         return task
 
-    def _inspect(self, task: Task) -> None:
-        # Records come from frees too, which have no caller to tell.
-        if task.op is not RECORD:
-            self._raise_known_failure(task.stream)
-        for tap in self.taps:
-            tap(task)
-
-    def _enqueue_with_care(self, task: Task) -> None:
-        stream, scheduler = task.stream, self.scheduler
-        queue, start = stream.queue, self.now
-        scheduler.catch_up()
-        if queue.stalled or len(stream.pending) >= queue.depth:
+    def _queue_and_wait(self, task: Task) -> None:
+        queue = task.stream.queue
+        self._schedule.catch_up()
+        if queue.would_stall(task):
             queue.stalled.append(task)
         else:
-            scheduler.submit(task, start)
-        is_first = queue.backlog_ns < 0
-        queue.backlog_ns = max(queue.capacity - 1, 0) * queue.submit_ns
-        awaited = self._wait_for_queue(queue, 0 if is_first else queue.capacity)
-        self._note_wait("drain" if is_first else "back-pressure", start, awaited, task.site)
-        blocking = stream.owner.settings.launch_blocking
-        queue.needs_care = bool(queue.stalled or queue.failure or stream.owner.failure_seen or blocking)
-        if blocking and task.op.engine == COMPUTE:
-            self.synchronize_stream(stream, "launch blocking")
+            self._executor.submit(task, task.issued)
+        if queue.is_new:
+            queue.is_new = False
+            self._waits.block_on_queue(queue, 0, wait_causes.DRAIN)
+        else:
+            self._waits.block_on_queue(queue, queue.capacity, wait_causes.BACK_PRESSURE)
 
     def reject(self, stream: Stream, name: str, cause: Exception) -> None:
         """Fail the submission of a task. With a queue, the next call on it raises, as does every later one."""
@@ -86,46 +82,29 @@ class Issuing(Waiting):
             f"{name} on {stream}, issued at {sites.place(here())}, could not be submitted: {cause}"
         )
         failure.__cause__ = cause
-        queue = stream.queue
-        if not queue.capacity:
+        if not stream.queue.is_on:
             raise failure
-        with self.lock:
-            self._raise_known_failure(stream)
-            queue.failure = failure
-            queue.needs_care = True
+        with self._calls.lock:
+            raise_known_failure(stream)
+            stream.queue.failure = failure
 
     def record(self, stream: Stream) -> Point:
-        with self.lock:
-            return Point(self.issue(RECORD, stream), stream.clock)
+        """Mark the end of the work that a stream has now."""
+        with self._calls.lock:
+            task = self.issue(Command(RECORD, here()), stream)
+            return Point(task, stream.clock)
 
     def wait_point(self, waiter: Stream, point: Point) -> None:
         """Order a stream's later tasks after a point."""
-        with self.lock:
-            before = waiter.clock
-            task = self.issue(WAIT, waiter, after=point.task)
-            waiter.follow(point.task.stream, point.task.id, point.clock)
-            if self.gave_handle:
-                waiter.queue.waits.append((task, before))
-            if point.task.stream.queue is not waiter.queue and waiter.owner.settings.mode == "per-stream":
+        with self._calls.lock:
+            task = self.issue(Command(WAIT, here()), waiter, gate=point.task)
+            waiter.queue.waits.append(QueuedWait(task, waiter.clock))
+            waiter.follow(point.clock_after())
+            recorders_queue = point.task.stream.queue
+            if recorders_queue is not waiter.queue and waiter.device.settings.mode == "per-stream":
                 # Two workers keep no order between them, so the caller waits until the record is submitted.
-                start = self.now
-                self._note_wait(
-                    "wait for a queued record", start, self._wait_for_queue(point.task.stream.queue, 0)
-                )
+                self._waits.block_on_queue(recorders_queue, 0, wait_causes.QUEUED_RECORD)
 
     def wait_stream(self, waiter: Stream, other: Stream) -> None:
-        with self.lock:
+        with self._calls.lock:
             self.wait_point(waiter, self.record(other))
-
-    def run_ahead(self, stream: Stream) -> None:
-        """Give memory the values that a stream's next task will see, with no time passing and nothing learned."""
-        with self.lock:
-            self.collect()
-            point = stream.point()
-            if point is None:
-                return
-            lanes = [stream, *stream.clock]
-            waiting = {task for lane in lanes for task in (*lane.pending, *lane.queue.stalled)}
-            for task in sorted(waiting, key=lambda task: task.id):
-                if point.covers(task):
-                    self.scheduler.perform(task)

@@ -3,178 +3,255 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from npurt.devices import Device
-from npurt.errors import TaskError
-from npurt.runtime.allocating import Allocating
-from npurt.sites import Site, here
-from npurt.streams import Point, Stream
-from npurt.task_queue import TaskQueue
-from npurt.tasks import Task
-from npurt.trace import FINAL_WAIT, HostStep
+from npurt.checking.checker import Checker
+from npurt.core import wait_causes
+from npurt.core.devices import Devices
+from npurt.core.instruments import Instruments
+from npurt.core.streams import Point, Stream
+from npurt.core.task_queue import TaskQueue
+from npurt.core.tasks import Task
+from npurt.core.trace import HostStep, Trace
+from npurt.core.wait_causes import WaitCause
+from npurt.reporting.findings import Findings
+from npurt.reporting.sites import here
+from npurt.runtime.calls import Calls
+from npurt.scheduling.schedule import Schedule
+from npurt.support.errors import TaskError
 
 
-class Waiting(Allocating):
-    def drain(self, stream: Stream) -> None:
-        """Block until the queue that serves a stream is empty. That orders nothing but direct calls."""
-        with self.lock:
-            self.collect()
-            start = self.now
-            self._note_wait("drain", start, self._drain(stream))
+class _Polling(NamedTuple):
+    """Polls of one task with nothing issued between them, which are one wait in the trace."""
 
-    def _drain(self, stream: Stream) -> Task | None:
-        queue = stream.queue
-        if queue.needs_care:
-            self._raise_known_failure(stream)
-        queue.drained = self.last_id
-        return self._wait_for_queue(queue, 0)
+    task: Task
+    last_id: int
+    since: int
 
-    def _drain_all(self) -> None:
-        for device in self.devices.values():
-            for stream in device.streams if len(device.queues) > 1 else (device.default_stream,):
-                self._drain(stream)
 
-    def _wait_for_queue(self, queue: TaskQueue, count: int) -> Task | None:
-        """Block until at most `count` tasks are left in a queue. Return the task whose end made room, if any."""
-        awaited = None
-        while len(queue.stalled) > count:
-            awaited = queue.stalled[0].stream.pending[0]
-            self.scheduler.force(awaited)
-        self.now = max(self.now, queue.time_with_at_most(count), awaited.end if awaited else 0)
-        return awaited
+class Waits:
+    def __init__(
+        self,
+        calls: Calls,
+        devices: Devices,
+        schedule: Schedule,
+        checker: Checker,
+        findings: Findings,
+        trace: Trace,
+        instruments: Instruments,
+    ) -> None:
+        self._calls = calls
+        self._devices = devices
+        self._host = schedule.host
+        self._schedule = schedule
+        self._executor = schedule.executor
+        self._checker = checker
+        self._findings = findings
+        self._trace = trace
+        self._instruments = instruments
+        self._polling: _Polling | None = None
 
-    def _wait_for_tasks(self, tasks: Sequence[Task]) -> Task | None:
-        """Block until the tasks are done. Return the one whose end the host had to wait for, if any."""
-        self.scheduler.force_all(tasks)
-        awaited = None
-        for task in tasks:
-            if task.end > self.now:
-                self.now, awaited = task.end, task
-        return awaited
+    # Waits that order the work before the host's next step
 
-    def _note_wait(self, reason: str, start: int, awaited: Task | None, site: Site | None = None) -> None:
-        if self.now > start:
-            self.trace.add(HostStep("wait", reason, start, self.now, site or here(3), 0, awaited))
+    def synchronize_stream(self, stream: Stream, cause: WaitCause = wait_causes.STREAM_SYNCHRONIZE) -> None:
+        for instrument in self._instruments.active:
+            instrument.before_stream_synchronize(cause)
+        with self._calls.lock:
+            self._calls.begin()
+            start = self._host.now
+            self._drain(stream)
+            self._synchronize(stream, self._unseen_ends([stream]), cause, start)
 
-    def hold(self, tasks: Sequence[Task], reason: str) -> None:
-        """Block the host until the tasks are done, without its learning so."""
-        start = self.now
-        self._note_wait(reason, start, self._wait_for_tasks(tasks))
+    def synchronize_device(self, index: int, cause: WaitCause = wait_causes.DEVICE_SYNCHRONIZE) -> None:
+        with self._calls.lock:
+            device = self._devices[index]
+            self._calls.begin()
+            start = self._host.now
+            self._drain_all()
+            self._synchronize(device.default_stream, self._unseen_ends(device.streams), cause, start)
 
-    def note_await(self, start: int, task: Task) -> None:
-        """Record that one host task was parked from `start` until a device task ended, while others could run."""
-        self.trace.add(HostStep("await", "wait", start, self.now, here(2), 0, task))
-
-    def synchronize_point(self, point: Point, reason: str = "Event.synchronize", drain: bool = False) -> None:
-        with self.lock:
-            self.collect()
-            start = self.now
+    def synchronize_point(
+        self, point: Point, cause: WaitCause = wait_causes.EVENT_SYNCHRONIZE, drain: bool = False
+    ) -> None:
+        with self._calls.lock:
+            self._calls.begin()
+            start = self._host.now
             if drain:
                 self._drain_all()
-            self._synchronize(point.task.stream, [point], reason, start)
+            self._synchronize(point.task.stream, [point], cause, start)
 
-    def synchronize_stream(self, stream: Stream, reason: str = "Stream.synchronize") -> None:
-        for tap in self.sync_taps:
-            tap(reason)
-        with self.lock:
-            self.collect()
-            start = self.now
-            self._drain(stream)
-            self._synchronize(stream, _unknown_points((stream,)), reason, start)
-
-    def synchronize_device(self, device: int, reason: str = "synchronize") -> None:
-        with self.lock:
-            streams = self.device(device).streams
-            self.collect()
-            start = self.now
-            self._drain_all()
-            self._synchronize(streams[0], _unknown_points(streams), reason, start)
-
-    def _synchronize(self, stream: Stream, points: Sequence[Point], reason: str, start: int) -> None:
+    def _synchronize(self, stream: Stream, points: Sequence[Point], cause: WaitCause, start: int) -> None:
         awaited = self._wait_for_tasks([point.task for point in points]) if points else None
-        self.now += self.profile.timing.sync
-        self.trace.add(HostStep("wait", reason, start, self.now, here(3), 0, awaited))
-        self.arrive(stream, points)
+        self._host.now += stream.device.profile.timing.sync
+        self._trace_wait(cause, start, awaited)
+        self._observe_completion(stream, points)
+
+    def query_stream(self, stream: Stream) -> bool:
+        with self._calls.lock:
+            self.drain(stream)
+            return self.query(stream, stream.point())
 
     def query(self, stream: Stream, point: Point | None) -> bool:
         """Whether a point on the stream has passed. A true answer is order, like a wait."""
-        with self.lock:
-            self.collect()
-            start = self.now
-            self.now += self.profile.timing.query
-            passed = point is None or point.task.id <= stream.known or self.scheduler.poll(point.task)
-            if point is not None:
-                self._note_poll(point.task, passed, start)
-            self.arrive(stream, [point] if passed else [])
+        with self._calls.lock:
+            self._calls.begin()
+            start = self._host.now
+            self._host.now += stream.device.profile.timing.query
+            if point is None:
+                self._observe_completion(stream, [])
+                return True
+            passed = self._host.has_seen(point.task) or self._schedule.poll(point.task)
+            self._trace_poll(point.task, passed, start)
+            self._observe_completion(stream, [point] if passed else [])
             return passed
 
-    def _note_poll(self, task: Task, passed: bool, start: int) -> None:
-        """Polls of one task with nothing issued between them are one wait in the trace."""
-        polled, last_id, since = self._polling
-        repeats = polled is task and last_id == self.last_id
+    def _trace_poll(self, task: Task, passed: bool, start: int) -> None:
+        polling = self._polling
+        if polling is not None and (polling.task is not task or polling.last_id != self._executor.last_id):
+            polling = None
         if passed:
-            self.now = max(self.now, task.end)
-            if repeats:
-                self.trace.add(HostStep("await", "query", since, self.now, here(3), 0, task))
-                self._polling = None, 0, 0
-        elif not repeats:
-            self._polling = task, self.last_id, start
+            self._host.now = max(self._host.now, task.end)
+            if polling is not None:
+                self._trace.add(HostStep("await", "query", polling.since, self._host.now, here(), 0, task))
+                self._polling = None
+        elif polling is None:
+            self._polling = _Polling(task, self._executor.last_id, start)
 
-    def arrive(self, stream: Stream, points: Iterable[Point | None]) -> None:
+    def end_await(self, point: Point, start: int) -> None:
+        """One trio task has waited for a point since `start`, while others could run, and the point has passed."""
+        with self._calls.lock:
+            self._trace.add(HostStep("await", "wait", start, self._host.now, here(), 0, point.task))
+            self._observe_completion(point.task.stream, [point])
+
+    def _observe_completion(self, stream: Stream, points: Iterable[Point]) -> None:
         """The host has seen these points pass, and hears of any failure on the stream's device."""
         for point in points:
-            if point is not None:
-                for tap in self.learning_taps:
-                    tap(point)
-                point.learn()
-        device = stream.owner
-        if device.failure is not None:
-            device.failure_seen = True
-            for each in device.streams:
-                each.queue.needs_care = True
-        if stream.queue.needs_care:
-            self._raise_known_failure(stream)
-        if self.checker.suspected:
-            self.checker.settle()
-        if self.findings.to_raise:
-            self.findings.raise_pending()
+            for instrument in self._instruments.active:
+                instrument.before_learning(point)
+            self._host.learn(point)
+        if stream.device.failure is not None:
+            stream.device.failure_seen = True
+        raise_known_failure(stream)
+        self._checker.settle()
+        self._findings.raise_pending()
 
-    def _raise_known_failure(self, stream: Stream) -> None:
-        queue, device = stream.queue, stream.owner
-        failure = queue.failure or (device.failure if device.failure_seen else None)
-        if failure is not None:
-            queue.failure_seen = True
-            raise TaskError(*failure.args) from failure.__cause__
+    def _unseen_ends(self, streams: Iterable[Stream]) -> list[Point]:
+        """The ends of the streams, unless the host has seen them pass already."""
+        ends = (stream.point() for stream in streams)
+        return [end for end in ends if end is not None and not self._host.has_seen(end.task)]
 
-    def empty_cache(self) -> None:
-        with self.lock:
-            self.collect()
-            for index, device in list(self.devices.items()):
-                device.heap.start_instant()
-                if device.heap.allocator.empty_cache() or self.profile.allocator.empty_cache_always_syncs:
-                    self.synchronize_device(index, "empty_cache")
+    # Waits that take time, but from which the host learns of no task's completion
 
-    @staticmethod
-    def last_tasks(devices: Iterable[Device]) -> list[Task]:
-        return [stream.last for device in devices for stream in device.streams if stream.last is not None]
+    def drain(self, stream: Stream) -> None:
+        """Block until the queue that serves a stream is empty. That orders nothing but direct calls."""
+        with self._calls.lock:
+            self._calls.begin()
+            start = self._host.now
+            awaited = self._drain(stream)
+            self._trace_wait_if_any(wait_causes.DRAIN, start, awaited)
+
+    def block_on_queue(self, queue: TaskQueue, count: int, cause: WaitCause) -> None:
+        """Block until at most `count` tasks are left in a queue."""
+        start = self._host.now
+        awaited = self._wait_for_queue(queue, count)
+        self._trace_wait_if_any(cause, start, awaited)
+
+    def block_without_order(self, tasks: Sequence[Task], cause: WaitCause) -> None:
+        """Block until the tasks are done."""
+        start = self._host.now
+        awaited = self._wait_for_tasks(tasks)
+        self._trace_wait_if_any(cause, start, awaited)
+
+    def sleep(self, tasks: Sequence[Task], limit: float) -> None:
+        """Let time pass until one of the tasks ends, or until `limit`."""
+        with self._calls.lock:
+            self._calls.begin()
+            end = self._schedule.first_end(tasks, limit) if tasks else limit
+            self._host.now = max(self._host.now, int(end))
+            self._schedule.host_slept()
+
+    def run_ahead(self, stream: Stream) -> None:
+        """Give memory the values that a stream's next task will see, with no time passing."""
+        with self._calls.lock:
+            self._calls.begin()
+            point = stream.point()
+            if point is None:
+                return
+            unfinished = {task for each in (stream, *stream.clock) for task in each.unfinished()}
+            for task in sorted(filter(point.covers, unfinished), key=lambda task: task.id):
+                for instrument in self._instruments.active:
+                    instrument.ran_ahead(task)
+                self._executor.carry_out(task)
+
+    def _drain(self, stream: Stream) -> Task | None:
+        raise_known_failure(stream)
+        self._host.note_drain(stream.queue, self._executor.last_id)
+        return self._wait_for_queue(stream.queue, 0)
+
+    def _drain_all(self) -> None:
+        for device in self._devices.values():
+            shares_one_queue = len(device.queues) == 1
+            for stream in [device.default_stream] if shares_one_queue else device.streams:
+                self._drain(stream)
+
+    def _wait_for_queue(self, queue: TaskQueue, count: int) -> Task | None:
+        """Return the task whose end made room, if any."""
+        awaited = None
+        while len(queue.stalled) > count:
+            awaited = queue.obstacle()
+            self._schedule.force(awaited)
+        self._host.now = max(self._host.now, queue.time_with_at_most(count), awaited.end if awaited else 0)
+        return awaited
+
+    def _wait_for_tasks(self, tasks: Sequence[Task]) -> Task | None:
+        """Return the task whose end the host had to wait for, if any."""
+        self._schedule.force_all(tasks)
+        awaited = None
+        for task in tasks:
+            if task.end > self._host.now:
+                self._host.now = task.end
+                awaited = task
+        return awaited
+
+    def _trace_wait(self, cause: WaitCause, start: int, awaited: Task | None) -> None:
+        self._trace.add(HostStep("wait", cause.name, start, self._host.now, here(), 0, awaited, cause))
+
+    def _trace_wait_if_any(self, cause: WaitCause, start: int, awaited: Task | None) -> None:
+        if self._host.now > start:
+            self._trace_wait(cause, start, awaited)
+
+    # The end of a simulation
+
+    def complete_without_order(self) -> None:
+        """Complete the work that is left, for the findings which need that. Later work can still race with it."""
+        with self._calls.lock:
+            self._calls.begin()
+            self.block_without_order(self._devices.last_tasks(), wait_causes.END_OF_SIMULATION)
+            self._checker.settle()
 
     def finish(self) -> None:
-        """Complete the work that is left, and raise a failure or a finding that no call has raised yet."""
-        with self.lock:
-            self.collect()
-            self.hold(self.last_tasks(self.devices.values()), FINAL_WAIT)
-            for point in _unknown_points(each for device in self.devices.values() for each in device.streams):
-                point.learn()
-            self.checker.settle(at_end=True)
-            self.trace.flush()
-            for device in self.devices.values():
-                for stream in device.streams:
-                    unseen = stream.queue.failure and not stream.queue.failure_seen
-                    if unseen or (device.failure and not device.failure_seen):
-                        self.arrive(stream, [])
-            self.findings.raise_pending()
+        """Wait for the work that is left, and raise a failure or a finding that no call has raised yet."""
+        with self._calls.lock:
+            self.complete_without_order()
+            for point in self._unseen_ends(self._devices.streams()):
+                self._host.learn(point)
+            self._checker.settle(at_end=True)
+            self._trace.flush()
+            for stream in self._devices.streams():
+                if _has_unreported_failure(stream):
+                    self._observe_completion(stream, [])
+            self._findings.raise_pending()
 
 
-def _unknown_points(streams: Iterable[Stream]) -> list[Point]:
-    """The ends of the streams, unless the host has seen them pass already."""
-    return [Point(each.last, each.clock) for each in streams if each.last and each.last.id > each.known]
+def raise_known_failure(stream: Stream) -> None:
+    """Raise if the stream's task queue has failed, or if its device has and the host has heard of that."""
+    failure = stream.queue.failure
+    if failure is None and stream.device.failure_seen:
+        failure = stream.device.failure
+    if failure is not None:
+        stream.queue.failure_seen = True
+        raise TaskError(*failure.args) from failure.__cause__
+
+
+def _has_unreported_failure(stream: Stream) -> bool:
+    return any(part.failure is not None and not part.failure_seen for part in (stream.queue, stream.device))

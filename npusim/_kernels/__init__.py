@@ -1,0 +1,16 @@
+"""The loops that move and convert elements. They work on carriers: see `npusim._layout.dtypes.dtype`."""
+
+from npusim._kernels.casts import CopyKernel
+from npusim._kernels.copies import can_be_undefined, copy_kernel
+from npusim._kernels.values import from_scalar, from_values, pack, to_values, unpack
+
+__all__ = [
+    "CopyKernel",
+    "can_be_undefined",
+    "copy_kernel",
+    "from_scalar",
+    "from_values",
+    "pack",
+    "to_values",
+    "unpack",
+]

@@ -1,0 +1,138 @@
+"""A user's script or module, run in this process as `python` would run it."""
+
+from __future__ import annotations
+
+import builtins
+import os
+import runpy
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.util import find_spec
+from pathlib import Path
+from queue import SimpleQueue
+from types import CodeType, ModuleType, TracebackType
+
+from npurt import ConfigError
+
+# The stacks in findings end at a frame whose module sets this.
+_STARTS_USER_CODE = True
+
+INTERRUPTED = 130
+
+
+@dataclass(frozen=True)
+class Program:
+    """`target` is a script's path or, with `is_module`, a module's name."""
+
+    target: str
+    args: tuple[str, ...] = ()
+    is_module: bool = False
+
+    def check(self) -> None:
+        """Raise ConfigError if there is nothing to run. None of the user's code runs."""
+        if self.is_module:
+            with self._as_main():
+                if (
+                    not self.target
+                    or self.target.startswith(".")
+                    or not find_spec(self.target.partition(".")[0])
+                ):
+                    raise ConfigError(f"no module named {self.target!r}")
+        elif not os.path.exists(self.target):
+            raise ConfigError(f"no such script: {self.target}")
+        elif os.path.isdir(self.target) and not os.path.isfile(os.path.join(self.target, "__main__.py")):
+            raise ConfigError(f"{self.target} is a folder with no __main__.py, not a script")
+
+    def execute(self) -> None:
+        """Run it as `__main__`, and wait for the threads that it started. Its exceptions pass through."""
+        before = set(threading.enumerate())
+        with self._as_main() as main:
+            try:
+                if self.is_module:
+                    runpy.run_module(self.target, run_name="__main__", alter_sys=True)
+                elif not self.target.endswith(".py") or os.path.isdir(self.target):
+                    runpy.run_path(os.path.abspath(self.target), run_name="__main__")
+                else:
+                    main.__file__ = os.path.abspath(self.target)
+                    exec(_compiled(main.__file__, Path(main.__file__).read_bytes()), vars(main))
+            except SystemExit:
+                _wait_for_threads(before)
+                raise
+            _wait_for_threads(before)
+
+    @contextmanager
+    def _as_main(self) -> Iterator[ModuleType]:
+        saved = sys.argv, sys.path[:], sys.modules["__main__"]
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main)["__builtins__"] = builtins
+        sys.argv = [self.target, *self.args]
+        sys.path.insert(0, os.getcwd() if self.is_module else os.path.dirname(os.path.realpath(self.target)))
+        try:
+            yield main
+        finally:
+            sys.argv, sys.path[:], sys.modules["__main__"] = saved
+
+
+@lru_cache(maxsize=8)
+def _compiled(path: str, source: bytes) -> CodeType:
+    """Exploration runs one script thousands of times, and compiling a small one takes as long as running it."""
+    return compile(source, path, "exec", dont_inherit=True)
+
+
+def exit_status(error: BaseException) -> int:
+    """The status with which `python` would exit on this exception."""
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    return INTERRUPTED if isinstance(error, KeyboardInterrupt) else 1
+
+
+def print_error(error: BaseException) -> None:
+    """Print what `python` would on this exception, without the frames that started the program."""
+    if not isinstance(error, SystemExit):
+        traceback = _users_part(error.__traceback__)
+        try:
+            sys.excepthook(type(error), error.with_traceback(traceback), traceback)
+        except Exception as failure:  # The program's own hook. This prints both errors.
+            sys.__excepthook__(type(failure), failure, failure.__traceback__)
+    elif error.code is not None and not isinstance(error.code, int):
+        print(error.code, file=sys.stderr)
+
+
+def _users_part(traceback: TracebackType | None) -> TracebackType | None:
+    while traceback is not None:
+        package = traceback.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("npusim", "npurt", "runpy", "contextlib"):
+            break
+        traceback = traceback.tb_next
+    return traceback
+
+
+def _wait_for_threads(older: set[threading.Thread]) -> None:
+    """Wait for what the interpreter would wait for at exit. A thread may start another meanwhile."""
+    seen = set(older)
+    while started := [thread for thread in threading.enumerate() if thread not in seen]:
+        seen.update(started)
+        for thread in started:
+            home = (getattr(thread, "_target", None) or type(thread)).__module__ or ""
+            if home == "concurrent.futures.thread":
+                _wait_until_idle(thread)
+            elif not thread.daemon and "concurrent.futures" not in home and "loky" not in home:
+                thread.join()
+
+
+def _wait_until_idle(worker: threading.Thread) -> None:
+    """An executor's threads end only with the interpreter. One that is idle sits in its outermost function."""
+    loop, arguments = getattr(worker, "_target", None), getattr(worker, "_args", ())
+    queues = [each for each in arguments if isinstance(each, SimpleQueue)]
+    idle_looks = 0
+    while loop is not None and worker.is_alive() and idle_looks < 2:
+        frame = sys._current_frames().get(worker.ident or 0)
+        is_idle = (
+            frame is not None and frame.f_code is loop.__code__ and all(queue.empty() for queue in queues)
+        )
+        idle_looks = idle_looks + 1 if is_idle else 0
+        worker.join(0.002)

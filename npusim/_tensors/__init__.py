@@ -1,0 +1,1 @@
+"""What both front ends do with tensors, written once: storages and views, copies, and launching kernels."""

@@ -1,0 +1,163 @@
+"""Copies that make their own destination: `to`, `clone`, format casts, and scalars to and from the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from npurt import HOST, current_runtime
+from npusim import _kernels as kernels
+from npusim._layout import Layout, MemoryFormat, contiguous, dtypes, like, overlap, suggest_memory_format
+from npusim._support.warning import warn_once
+from npusim._tensors.copying.planner import copy
+from npusim._tensors.copying.private_formats import cast_storage
+from npusim._tensors.storage import Storage, View
+from npusim.formats import as_format, inference
+
+if TYPE_CHECKING:
+    from npurt import Runtime
+
+V = TypeVar("V", bound=View)
+PRESERVE = MemoryFormat.PRESERVE
+
+
+def destination(
+    runtime: Runtime,
+    src: Layout,
+    src_device: int,
+    device: int,
+    dtype: dtypes.dtype,
+    memory_format: MemoryFormat = PRESERVE,
+    non_blocking: bool = False,
+    dtype_only: bool = False,
+) -> tuple[Layout, bool]:
+    """The layout that `to` allocates once it has to copy, and whether in pinned memory.
+
+    `dtype_only` says that the call named a dtype and neither a device nor a layout, as `double()` does.
+    """
+    rules = runtime.profile.copy
+    if dtype is dtypes.float64 and dtype_only and device != HOST and rules.float64_as_float32:
+        warn_once("The device does not cast to float64, so the result is float32")
+        dtype = dtypes.float32
+    layout = like(src, dtype, memory_format)
+    on_host = device == src_device == HOST
+    if not (memory_format is PRESERVE or on_host or memory_format.value in rules.memory_formats):
+        accepted = " or ".join(rules.memory_formats)
+        raise RuntimeError(f"Only {accepted} is supported by to() under {runtime.profile.name}")
+    return layout, bool(non_blocking) and device == HOST and src_device != HOST
+
+
+def _allocate_for(
+    src: Storage, runtime: Runtime, layout: Layout, device: int, pinned: bool = False
+) -> Storage:
+    """Memory that a copy from `src` is about to fill."""
+    if device != HOST or pinned or not src.has_data or not layout.dense:
+        return Storage.for_layout(runtime, layout, device, pinned)
+    return Storage.to_overwrite(runtime, layout)
+
+
+def convert(
+    src: V,
+    device: int,
+    dtype: dtypes.dtype,
+    *,
+    memory_format: MemoryFormat = PRESERVE,
+    non_blocking: bool = False,
+    force: bool = False,
+    dtype_only: bool = False,
+    make: Callable[[Storage, Layout], V] = View,  # type: ignore[assignment]
+) -> V:
+    """`Tensor.to`. Returns `src` itself if it is as asked for, unless `force` is set."""
+    storage = src.storage
+    if (
+        device == storage.device
+        and dtype is src.layout.dtype
+        and not force
+        and (memory_format is PRESERVE or memory_format is suggest_memory_format(src.layout))
+    ):
+        return src
+    runtime = current_runtime() if storage.device == HOST else storage.runtime
+    layout, pinned = destination(
+        runtime, src.layout, storage.device, device, dtype, memory_format, non_blocking, dtype_only
+    )
+    # PyTorch applies the lazy bits of a source where it lies, before it moves or casts the values.
+    plain = clone(src) if src.layout.conj or src.layout.neg else src
+    result = make(_allocate_for(storage, runtime, layout, device, pinned), layout)
+    copy(result, plain, non_blocking)
+    return result
+
+
+def clone(
+    src: View,
+    memory_format: MemoryFormat = PRESERVE,
+    make: Callable[[Storage, Layout], V] = View,  # type: ignore[assignment]
+) -> V:
+    """A copy on the same device, with the lazy bits applied. That of a pinned tensor is pageable.
+
+    It stays in a private format if operators can take the view in that format.
+    """
+    storage, layout = src.storage, like(src.layout, src.layout.dtype, memory_format)
+    if storage.private and layout.contiguous:
+        format = inference.operand_format(storage.descriptor, src.layout, src.offset)
+        memory = Storage.with_format(storage.runtime, inference.describe(layout, format), storage.device)
+    else:
+        memory = _allocate_for(storage, storage.acting_runtime(), layout, storage.device)
+    result = make(memory, layout)
+    copy(result, src)
+    return result
+
+
+def clone_preserving_strides(
+    src: View,
+    make: Callable[..., V] = View,  # type: ignore[assignment]
+) -> V:
+    """The same view of a copy of the whole storage. An expanded view cannot be written, so it is cloned."""
+    storage, layout = src.storage, src.layout
+    if overlap.internal_overlap(layout) is overlap.InternalOverlap.YES:
+        return clone(src, make=make)
+    flat = layout.restrided((storage.logical_nbytes // layout.itemsize,), (1,))
+    whole = convert(View(storage, flat), storage.device, layout.dtype, force=True)
+    whole.storage.base = storage.base
+    return make(whole.storage, layout.resolved(), src.offset)
+
+
+def format_cast(
+    view: V,
+    format: int,
+    make: Callable[..., V] = View,  # type: ignore[assignment]
+) -> V:
+    """`npu_format_cast`. A tensor that enters a private format is blocked by its own shape."""
+    storage, layout = view.storage, view.layout
+    fills_storage = layout.dense and layout.nbytes == storage.nbytes and not view.offset
+    if as_format(format).is_private and not (storage.private or fills_storage or storage.device == HOST):
+        view = clone(view, MemoryFormat.CONTIGUOUS, make)
+    return cast_storage(view, format, make)
+
+
+def read_scalar(view: View) -> complex:
+    """`Tensor.item`. For a device tensor it synchronises the current stream and downloads the element."""
+    layout = view.layout
+    if layout.numel != 1:
+        raise RuntimeError(f"a Tensor with {layout.numel} elements cannot be converted to Scalar")
+    if view.storage.device != HOST or layout.conj or layout.neg:
+        view = convert(view, HOST, layout.dtype, force=True)
+    value: complex = kernels.to_values(view.host_array(False, "item"), layout.dtype).item()
+    return value
+
+
+def upload_scalar(
+    runtime: Runtime,
+    value: complex,
+    dtype: dtypes.dtype,
+    device: int,
+    make: Callable[[Storage, Layout], V] = View,  # type: ignore[assignment]
+) -> V:
+    """A number as a 0-d device tensor. It goes through pinned memory, so the host does not wait."""
+    layout, element = contiguous((), dtype), kernels.from_scalar(value, dtype)
+    pinned = View(Storage.for_layout(runtime, layout, pinned=True), layout)
+    pinned.touch(True, "scalar upload")
+    if runtime.data:
+        pinned.array()[...] = element
+    result = make(Storage.for_layout(runtime, layout, device), layout)
+    copy(result, pinned, non_blocking=True)
+    return result

@@ -1,0 +1,161 @@
+"""What all plans share: the element loop of a copy, and issuing it as one task or as two.
+
+A plan is made once for a pair of layouts and places, and is then run on any views that have them.
+
+Note [Bytes move once]
+    The trace, the clock, the allocator and the checker see every step that hardware takes. The bytes need
+    not: a host temporary is visible to nobody, so it is skipped. A device temporary is visible, but only to
+    a racing task that still uses its block. A small one is really filled, so that such a task sees wrong
+    values. For a large one, the transfer moves the bytes from end to end and the step beside it moves none.
+    The two are neighbours on one stream, so that is a legal order for them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npurt import COMPUTE, Command, Op, here
+from npusim._kernels import CopyKernel, can_be_undefined, copy_kernel
+from npusim._layout import Layout
+from npusim._layout.lowering import Lowering, lower
+from npusim._tensors.storage import Array, Storage, View
+from npusim.acl_dtypes import to_acl
+
+if TYPE_CHECKING:
+    from npurt import Profile, Runtime, Stream
+
+Plan = Callable[[View, View], None]
+Guard = Callable[[CopyKernel, Array, Array], bool | None]
+"""Runs a kernel on arrays that overlap, which a kernel must not be given directly."""
+Move = tuple[Callable[..., Any] | None, tuple[Any, ...]]
+"""A task's action and its arguments."""
+
+NO_MOVE: Move = (None, ())
+LARGE_TEMPORARY = 256 * 1024  # See Note [Bytes move once].
+
+
+class Elements:
+    """What a copy does to each element, and how the two layouts relate once the source is broadcast."""
+
+    def __init__(self, dst: Layout, src: Layout, guard: Guard | None = None) -> None:
+        self.dst = dst
+        self.operand = src
+        self.src = src.broadcast_to(dst.shape)
+        self.broadcasts = src.shape != dst.shape
+        self.casts = dst.dtype is not src.dtype
+        self.conj, self.neg = dst.conj != src.conj, dst.neg != src.neg
+        self.converts = self.casts or self.conj or self.neg
+        self.aligned = dst.dense and all(
+            size == 1 or a == b for size, a, b in zip(dst.shape, dst.strides, self.src.strides, strict=True)
+        )
+        self.guard = guard
+
+    def kernel(self, on_device: bool) -> CopyKernel:
+        """The loop that does all of the copy: broadcast, cast, conjugation and negation."""
+        dst, src = self.dst, self.src
+        kernel = copy_kernel(
+            dst.dtype, src.dtype, conj=self.conj, neg=self.neg, on_device=on_device, nbytes=dst.nbytes
+        )
+        if self.guard is not None:
+            kernel = partial(self.guard, kernel)
+        return partial(_broadcasting, kernel) if self.broadcasts else kernel
+
+
+def _broadcasting(kernel: CopyKernel, dst: Array, src: Array) -> bool | None:
+    return kernel(dst, np.broadcast_to(src, dst.shape))
+
+
+class Loop:
+    """The element loop of a copy that runs in a task."""
+
+    def __init__(self, elements: Elements, on_device: bool) -> None:
+        self.elements = elements
+        self.kernel = elements.kernel(on_device)
+        self.may_be_undefined = on_device and can_be_undefined(elements.dst.dtype, elements.src.dtype)
+
+    def move(self, runtime: Runtime, dst: View, src: View) -> Move:
+        if not runtime.data:
+            return NO_MOVE
+        if self.may_be_undefined:
+            return self._cast_and_advise, (runtime, dst.array(), src.array())
+        return self.kernel, (dst.array(), src.array())
+
+    def _cast_and_advise(self, runtime: Runtime, dst: Array, src: Array) -> None:
+        if self.kernel(dst, src):
+            from_, to = self.elements.src.dtype, self.elements.dst.dtype
+            runtime.report(
+                "undefined-cast",
+                f"a cast from {from_.name} to {to.name} on the device met "
+                "NaN or a value out of range; the result is undefined, and differs between device and host",
+                fix="apply nan_to_num() and clamp() before the cast",
+            )
+
+
+class Detour:
+    """A copy in two legs, through a contiguous temporary on a device. One of the legs converts."""
+
+    def __init__(self, elements: Elements, on_device: bool, *, converts_first: bool, device: int) -> None:
+        dst, src = elements.dst, elements.src
+        self.layout = (dst if converts_first else src).row_major()
+        self.device = device
+        self.skipped = self.layout.nbytes >= LARGE_TEMPORARY
+        self.whole = Loop(elements, on_device)
+        inward, onward = Elements(self.layout, elements.operand), Elements(dst, self.layout, elements.guard)
+        self.legs = Loop(inward, on_device), Loop(onward, on_device)
+
+    def allocate(self, runtime: Runtime) -> View:
+        return View(Storage.for_layout(runtime, self.layout, self.device), self.layout)
+
+    def moves(self, runtime: Runtime, dst: View, temporary: View, src: View, mover: int) -> tuple[Move, Move]:
+        """The actions of both legs. If the temporary is skipped, leg number `mover` does everything."""
+        if self.skipped:
+            whole = self.whole.move(runtime, dst, src)
+            return (NO_MOVE, whole) if mover else (whole, NO_MOVE)
+        return self.legs[0].move(runtime, temporary, src), self.legs[1].move(runtime, dst, temporary)
+
+
+def issue(runtime: Runtime, op: Op, stream: Stream, dst: View, src: View, move: Move) -> None:
+    runtime.issuer.issue(Command(op, here(), src.spans(), dst.spans(), *move), stream)
+
+
+class DeviceOperator:
+    """A copying operator on the compute engine, named in the trace after what it has to do."""
+
+    def __init__(self, profile: Profile, name: str, elements: Elements) -> None:
+        self.name = name
+        self.elements = elements
+        dst, src = elements.dst, elements.src
+        if profile.copy.needs_acl_dtypes:
+            to_acl(dst.dtype)
+            to_acl(src.dtype)
+        traffic = dst.nbytes + min(src.nbytes, src.reach * src.itemsize)
+        self.duration_ns = profile.timing.kernel_ns(traffic, 0)
+        self.fixed = self._op(Lowering.RESHAPE) if src.contiguous or elements.aligned else None
+        self.lowered = lru_cache(len(Lowering))(self._op)
+
+    def op(self, src: View) -> Op:
+        return self.fixed or self.lowered(lower(self.elements.src, src.offset, src.storage.base))
+
+    def _op(self, lowering: Lowering) -> Op:
+        elements = self.elements
+        steps = {
+            lowering.value: lowering is not Lowering.RESHAPE,
+            "Conj": elements.conj,
+            "Neg": elements.neg,
+            "Cast": elements.casts,
+            "ViewCopy": not (elements.dst.contiguous or elements.aligned),
+        }
+        detail = "; ".join(step for step, needed in steps.items() if needed)
+        name = f"{self.name} ({detail})" if detail else self.name
+        return Op(name, COMPUTE, self.duration_ns, elements.dst.nbytes)
+
+
+def shared_runtime(a: Storage, b: Storage) -> Runtime:
+    """The runtime of two device storages, which must be the same one."""
+    if b.runtime is not a.runtime and b.allocation is not None:
+        raise RuntimeError("cannot copy between device tensors that belong to different simulations")
+    return a.runtime

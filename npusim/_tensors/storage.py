@@ -1,0 +1,301 @@
+"""Memory that tensors share, and strided views of it. Both front ends describe their tensors with these."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from npurt import HOST, NoDataError, Region, Span, current_runtime
+from npusim._layout import Layout, contiguous, dtypes
+from npusim.formats import Descriptor, Format, inference
+
+if TYPE_CHECKING:
+    from npurt import Allocation, Profile, Runtime
+
+Array = np.ndarray[Any, Any]
+
+# Simulated memory is mapped lazily, so the system would let a larger fill start, and then kill the process.
+_MACHINE_BYTES = (
+    os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 1 << 62
+)
+_CACHE_LINE = 64
+_ALIGNED_FROM = 64 * 1024
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Place:
+    """All that the copy planner needs to know of a storage. Interned, so that it is a cheap key."""
+
+    profile: Profile
+    device: int
+    pinned: bool
+    private: bool
+
+
+place = lru_cache(1024)(Place)
+
+
+class Storage:
+    """A run of bytes on a device, in pinned memory or in pageable memory. Make one with a class method.
+
+    A storage that owns its allocation frees it on dying. Tasks hold arrays of its bytes, never the storage.
+    Pageable memory and empty storages have no allocation.
+    """
+
+    # Defaults live on the class, since a storage is made for nearly every operator's result.
+    #: Whether it frees its allocation.
+    owns = True
+    #: Whether the pinned allocator can tell from this storage which block a transfer uses.
+    tracked = True
+    #: Where in its allocation the storage begins. Only an alias can begin past the start.
+    start = 0
+    #: Whether the bytes are in a private format, so that a view's strides do not address them.
+    private = False
+    _descriptor: Descriptor | None = None
+    _address = 0
+    _bytes: Array | None = None
+    _owner: object = None
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        nbytes: int,
+        device: int,
+        pinned: bool,
+        allocation: Allocation | None,
+        base: Layout | None = None,
+    ) -> None:
+        self.allocation = allocation
+        self.runtime = runtime
+        self.nbytes = nbytes
+        self.device = device
+        self.pinned = pinned
+        #: The layout for which the storage was made, if that is known.
+        self.base = base
+        self.has_data = runtime.data
+        self.place = place(runtime.profile, device, pinned, False)
+
+    def __del__(self) -> None:
+        if self.allocation is not None and self.owns:
+            self.runtime.memory.free_later(self.allocation)
+
+    @classmethod
+    def allocate(cls, runtime: Runtime, nbytes: int, device: int = HOST, pinned: bool = False) -> Self:
+        """New memory. That of a device comes from the pool of its current stream."""
+        if device != HOST:
+            if pinned:
+                raise RuntimeError("Only dense CPU tensors can be pinned")
+            if not nbytes:
+                runtime.devices.check(device)
+            return cls(
+                runtime, nbytes, device, False, runtime.memory.allocate(nbytes, device) if nbytes else None
+            )
+        if pinned:
+            return cls(
+                runtime, nbytes, HOST, True, runtime.memory.allocate_pinned(nbytes) if nbytes else None
+            )
+        storage = cls(runtime, nbytes, HOST, False, None)
+        if runtime.data:
+            # Zeros, since what the process left in its heap would make runs differ.
+            storage._bytes = _host_bytes(np.zeros, nbytes)
+        return storage
+
+    @classmethod
+    def for_layout(cls, runtime: Runtime, layout: Layout, device: int = HOST, pinned: bool = False) -> Self:
+        """New memory that just holds `layout`."""
+        nbytes = layout.extent
+        if nbytes and device != HOST and not pinned:
+            return cls(runtime, nbytes, device, False, runtime.memory.allocate(nbytes, device), layout)
+        storage = cls.allocate(runtime, nbytes, device, pinned)
+        storage.base = layout
+        return storage
+
+    @classmethod
+    def to_overwrite(cls, runtime: Runtime, layout: Layout) -> Self:
+        """Pageable memory for a dense layout whose every element the caller is about to give a value."""
+        storage = cls(runtime, layout.nbytes, HOST, False, None, layout)
+        storage.has_data = True
+        storage._bytes = _host_bytes(np.empty, layout.nbytes)
+        return storage
+
+    @classmethod
+    def with_format(cls, runtime: Runtime, descriptor: Descriptor, device: int) -> Self:
+        """New device memory in a given format."""
+        storage = cls.allocate(runtime, descriptor.nbytes, device)
+        storage.descriptor = descriptor
+        return storage
+
+    @classmethod
+    def foreign(cls, runtime: Runtime, address: int, nbytes: int, owner: object = None) -> Self:
+        """Host memory at a real address. `owner` is kept alive, and must keep that memory alive.
+
+        Memory inside a pinned block is pinned and race-checked, but the storage does not own the block.
+        """
+        found = runtime.memory.find_pinned(address) if nbytes else None
+        if found is not None:
+            storage = cls(runtime, nbytes, HOST, True, found.allocation)
+            storage.owns = storage.tracked = False
+            storage.start = found.offset
+        else:
+            storage = cls(runtime, nbytes, HOST, False, None)
+            storage.has_data = True
+            storage._address = address
+            storage._bytes = np.asarray(_ForeignBytes(address, nbytes, owner)) if nbytes else None
+        storage._owner = owner
+        return storage
+
+    @property
+    def descriptor(self) -> Descriptor:
+        """The NPU format and the logical layout behind it. Setting it relabels the bytes, unmoved."""
+        if self._descriptor is None:
+            self._descriptor = inference.describe(self.base or contiguous((self.nbytes,), dtypes.uint8))
+        return self._descriptor
+
+    @descriptor.setter
+    def descriptor(self, descriptor: Descriptor) -> None:
+        self._descriptor = descriptor
+        self.base = descriptor.base
+        self.private = descriptor.format.is_private
+        self.place = place(self.runtime.profile, self.device, self.pinned, self.private)
+
+    @property
+    def format(self) -> Format:
+        return self.descriptor.format
+
+    @property
+    def logical_nbytes(self) -> int:
+        """The bytes that views may address: all of them, less a private format's padding."""
+        return self.descriptor.base.nbytes if self.private else self.nbytes
+
+    @property
+    def address(self) -> int:
+        """The simulated address of device and pinned memory, the real one of pageable memory, or 0."""
+        if self.allocation is not None:
+            return self.allocation.address + self.start
+        if not self._address and self._bytes is not None and self.nbytes:
+            self._address = self._bytes.ctypes.data
+        return self._address
+
+    def acting_runtime(self) -> Runtime:
+        """The runtime that accounts for work on this storage. For host memory, the current one."""
+        return current_runtime() if self.device == HOST else self.runtime
+
+    def bytes(self) -> Array:
+        """The real bytes, unchecked and as they are now. Raises NoDataError if there are none."""
+        if not self.has_data:
+            raise NoDataError("this needs a tensor's values, but the simulation runs with data=False")
+        if self._bytes is None:
+            whole = np.empty(0, np.uint8) if self.allocation is None else self.allocation.bytes()
+            self._bytes = whole[self.start : self.start + self.nbytes]
+        return self._bytes
+
+
+def _host_bytes(make: Callable[[int, type], Array], nbytes: int) -> Array:
+    """Pageable memory. Large blocks start on a cache line, which lets the kernels write whole lines."""
+    if nbytes < _ALIGNED_FROM:
+        return make(nbytes, np.uint8)
+    padded = make(nbytes + _CACHE_LINE - 1, np.uint8)
+    return padded[-padded.ctypes.data % _CACHE_LINE :][:nbytes]
+
+
+class _ForeignBytes:
+    """Memory at an address, in a form that numpy can view. Every such view keeps `owner` alive."""
+
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+        self.owner = owner
+
+
+class View:
+    """A layout placed `offset` elements into a storage. Bounds are the maker's to check."""
+
+    __slots__ = ("cached_array", "cached_spans", "layout", "offset", "storage")
+
+    def __init__(self, storage: Storage, layout: Layout, offset: int = 0) -> None:
+        self.storage = storage
+        self.layout = layout
+        self.offset = offset
+        self.cached_spans: tuple[Span, ...] | None = None
+        self.cached_array: Array | None = None
+
+    def rebind(self, storage: Storage, layout: Layout, offset: int = 0) -> None:
+        """Change what this object views. Nothing else may assign those three attributes."""
+        View.__init__(self, storage, layout, offset)
+
+    @property
+    def address(self) -> int:
+        """Of the first element, in the same space as `Storage.address`."""
+        return self.storage.address + self.offset * self.layout.itemsize
+
+    def spans(self) -> tuple[Span, ...]:
+        """The bytes viewed, for the checker: one span, or none if they are pageable or there are none.
+
+        Operators convert a private format whole, so any view of one spans all of its storage.
+        """
+        spans = self.cached_spans
+        if spans is None:
+            storage, layout = self.storage, self.layout
+            allocation = storage.allocation
+            if allocation is None or not layout.numel:
+                spans = ()
+            elif storage.private:
+                spans = (Span(allocation, Region(allocation.address, allocation.address + storage.nbytes)),)
+            else:
+                address = allocation.address + storage.start + self.offset * layout.itemsize
+                spans = (Span(allocation, layout.region_at(address)),)
+            self.cached_spans = spans
+        return spans
+
+    def array(self) -> Array:
+        """The elements as a carrier array, unchecked and with the lazy bits not applied.
+
+        This is what a task's action holds. The host itself goes through `host_array`.
+        """
+        array = self.cached_array
+        if array is None:
+            storage, layout = self.storage, self.layout
+            if storage.private:
+                raise RuntimeError(f"a tensor in format {storage.format.name} must be converted to be read")
+            if layout.nbytes > _MACHINE_BYTES and layout.extent > _MACHINE_BYTES and storage.has_data:
+                raise MemoryError(f"{layout.nbytes} bytes do not fit this machine; simulate with data=False")
+            start = self.offset * layout.itemsize if layout.numel else 0
+            array = np.ndarray(
+                layout.shape, layout.dtype.carrier, storage.bytes(), start, layout.byte_strides
+            )
+            self.cached_array = array
+        return array
+
+    def touch(self, write: bool, name: str) -> None:
+        """Tell the checker that the host is about to read or write this view of host memory."""
+        for span in self.spans():
+            self.storage.runtime.host_work.access(span, write, name)
+            if self.storage.runtime is not current_runtime():
+                self.adopted_by(current_runtime()).touch(write, name)
+
+    def adopted_by(self, runtime: Runtime) -> View:
+        """This view, as `runtime` knows it. Pinned memory has an allocation in each simulation that uses it."""
+        home = self.storage
+        if home.runtime is runtime or home.device != HOST or home.allocation is None:
+            return self
+        alias = Storage.foreign(runtime, home.allocation.bytes().ctypes.data + home.start, home.nbytes, home)
+        alias.has_data = home.has_data
+        is_exposed = home.runtime.host_work.is_exposed(home.allocation)
+        if is_exposed and alias.allocation is not None and not runtime.host_work.is_exposed(alias.allocation):
+            runtime.host_work.expose(alias.allocation)
+        return View(alias, self.layout, self.offset)
+
+    def host_array(self, write: bool, name: str) -> Array:
+        """`array()`, for the host to read or write at once."""
+        self.touch(write, name)
+        self.storage.bytes()  # The values may have been lost since the array was cached.
+        return self.array()

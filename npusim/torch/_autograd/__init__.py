@@ -1,0 +1,1 @@
+"""Backward passes on the streams that CUDA would use."""

@@ -1,0 +1,99 @@
+"""The autograd engine's side of the backend: the device guard that it calls, and a wrapper round each pass.
+
+Note [The guard must not raise]
+    Autograd asks the guard for the device type from destructors and other functions that may not throw, so
+    an exception there aborts the process. There are two sources. If a hook has raised, the call is made with
+    its exception still pending; we take and keep that, and the wrapper raises it once the engine has
+    returned. And pybind11 runs signal handlers between looking `type_` up and calling it. So the lookup
+    does the work and holds signals off, and the call, which runs no bytecode, lets them in again.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from npurt import current_runtime
+from npusim.torch._autograd import backward_streams, forward_streams
+from npusim.torch._autograd.backward_streams import innermost
+from npusim.torch._backend import interrupts
+from npusim.torch._backend.interrupts import under_noexcept
+from npusim.torch._compat import private
+
+# ctypes raises whatever exception is pending when a function of Python's own API returns.
+_raise_pending = ctypes.pythonapi["PyErr_Occurred"]
+
+
+class _ThreadState(threading.local):
+    caught: BaseException | None = None
+
+
+_thread = _ThreadState()
+# Wrapped, because pybind11 takes a built-in function for its own method and not for an override.
+_answer = partial(under_noexcept.pop)
+
+
+class DeviceGuard(private.DeviceGuard):  # type: ignore[misc]
+    @property
+    @interrupts.must_not_raise
+    def type_(self) -> Callable[[], Any]:
+        """See Note [The guard must not raise]."""
+        try:
+            _raise_pending()
+            if forward_streams.is_noting:
+                forward_streams.note_nodes()
+            # The engine takes its guard just before a node's hooks, which is when CUDA changes streams.
+            if innermost.streamed is not None:
+                innermost.streamed.enter(private.running_node())
+        except BaseException as error:
+            if _thread.caught is None:
+                _thread.caught = error
+        under_noexcept.append(private.DEVICE_TYPE)
+        return _answer
+
+
+class Engine:
+    """Stands in for PyTorch's engine, and runs each pass on the calling thread."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(private.engine, name)
+
+    def run_backward(
+        self,
+        tensors: Sequence[Any],
+        grad_tensors: Sequence[Any],
+        keep_graph: bool,
+        create_graph: bool,
+        inputs: Sequence[Any] = (),
+        *args: Any,
+        **options: Any,
+    ) -> Any:
+        outer, streamed = innermost.streamed, backward_streams.plan(current_runtime(), tensors, inputs)
+        # The engine's own threads would not share the caller's streams, and there is one only for device 0.
+        with torch.autograd.set_multithreading_enabled(False):
+            try:
+                if streamed is not None:
+                    streamed.start(grad_tensors)
+                innermost.streamed = streamed
+                result = private.engine.run_backward(
+                    tensors, grad_tensors, keep_graph, create_graph, inputs, *args, **options
+                )
+            except BaseException:
+                if _thread.caught is None:
+                    raise
+            finally:
+                innermost.streamed = outer
+                if streamed is not None:
+                    streamed.stop()
+            if _thread.caught is None:
+                interrupts.deliver()
+                return result
+            try:
+                raise _thread.caught
+            finally:
+                _thread.caught = None

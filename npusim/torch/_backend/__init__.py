@@ -1,0 +1,1 @@
+"""The simulated device as a PyTorch backend: its registration, storages, transfers and generators."""

@@ -1,0 +1,131 @@
+"""Random number generators for the device.
+
+Like CUDA's, a generator is a seed and an offset, and each kernel takes its share when it is issued. Values
+thus depend on the order of issue alone, never on the schedule. They equal neither the CPU's nor hardware's.
+"""
+
+from __future__ import annotations
+
+import secrets
+import struct
+from functools import cache
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+import torch
+
+from npusim.torch._backend import storage
+from npusim.torch._compat import private
+
+DEFAULT_SEED = 67280421310721
+_STATE = struct.Struct("<QQ")
+_MASK = 2**64 - 1
+_OFFSET_STEP = 4
+
+
+class DeviceGenerator(private.CpuGenerator):  # type: ignore[misc]
+    """A CPU generator to C++, which cannot make any other kind. Its own CPU state goes unused."""
+
+    def __new__(cls, index: int) -> Self:
+        generator: Self = super().__new__(cls)
+        return generator
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._seed, self._offset = DEFAULT_SEED, 0
+        _alive[private.generator_identity(self)] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DeviceGenerator, (self._index,), (self._seed, self._offset)
+
+    def __setstate__(self, state: tuple[int, int]) -> None:
+        self._seed, self._offset = state
+
+    @property
+    def device(self) -> torch.device:
+        return storage.device(self._index)
+
+    def manual_seed(self, seed: int) -> Self:
+        super().manual_seed(seed)  # PyTorch's checks, and its rule for negative seeds
+        self._seed, self._offset = super().initial_seed(), 0
+        return self
+
+    def seed(self) -> int:
+        return self.manual_seed(secrets.randbits(53)).initial_seed()
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> Self:
+        if offset % _OFFSET_STEP:
+            raise RuntimeError(f"offset must be a multiple of {_OFFSET_STEP}")
+        self._offset = offset & _MASK
+        return self
+
+    def get_state(self) -> torch.Tensor:
+        return torch.tensor(list(_STATE.pack(self._seed, self._offset)), dtype=torch.uint8, device="cpu")
+
+    def set_state(self, state: torch.Tensor) -> Self:
+        if not (isinstance(state, torch.Tensor) and state.is_cpu and state.dtype == torch.uint8):
+            raise TypeError("RNG state must be a torch.ByteTensor")
+        if state.numel() != _STATE.size:
+            raise RuntimeError("RNG state is wrong size")
+        self._seed, self._offset = _STATE.unpack(bytes(state.flatten().tolist()))
+        return self
+
+    def clone_state(self) -> DeviceGenerator:
+        return DeviceGenerator(self._index).set_state(self.get_state())
+
+    def next_seed(self) -> int:
+        """The seed for one kernel. The CPU's engine takes only its low half, so the bits are mixed first."""
+        self._offset = (self._offset + _OFFSET_STEP) & _MASK
+        return _mixed(_mixed(self._seed) + self._offset)
+
+
+_alive: WeakValueDictionary[int, DeviceGenerator] = WeakValueDictionary()
+
+
+def original(generator: torch.Generator) -> Any:
+    """The dispatcher hands a kernel a new Python object for a generator. This is the one that the user passed."""
+    return _alive.get(private.generator_identity(generator), generator)
+
+
+def _mixed(bits: int) -> int:
+    """The finaliser of SplitMix64."""
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+    return bits ^ bits >> 31
+
+
+@cache
+def default_generator(index: int) -> DeviceGenerator:
+    """A device's own generator. Like the CPU's it belongs to the process, not to a simulation."""
+    return DeviceGenerator(index)
+
+
+class _AnyGenerator(type(private.CpuGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return (
+            isinstance(instance, private.CpuGenerator)
+            if cls is Generator
+            else type.__instancecheck__(cls, instance)
+        )
+
+
+class Generator(private.CpuGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]
+    """Takes the place of `torch.Generator`, which cannot make a generator for a backend written in Python."""
+
+    def __new__(cls, device: torch.device | str | int | None = None) -> Any:
+        device = torch.device("cpu" if device is None else device)
+        if storage.is_simulated(device):
+            return DeviceGenerator(storage.index_of(device))
+        return private.CpuGenerator(device) if cls is Generator else super().__new__(cls, device)
+
+
+def draw_seed(generator: torch.Generator | None, index: int) -> int:
+    """The seed for a kernel on a device, from the generator that it was given or else the device's own."""
+    source: DeviceGenerator = default_generator(index) if generator is None else original(generator)
+    return source.next_seed()

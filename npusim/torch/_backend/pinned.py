@@ -1,0 +1,136 @@
+"""Pinned host tensors: plain CPU tensors over the simulated pinned allocator's blocks.
+
+Note [Watched tensors]
+    The host's operators must be seen when they touch pinned memory, and must cost nothing otherwise. A
+    subclass would do, but `p.data = pinned` leaves `p` the class that it was. So a tensor over pinned
+    memory carries one extra dispatch key, which PyTorch itself hands on to views, to `Parameter`s and
+    through `.data`. The kernel for that key is in `api/host_access.py`.
+    With `data=False` the same key marks every host tensor that has no values, so that none is read silently.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from npurt import current_runtime
+from npusim._layout import strided
+from npusim._tensors.storage import Storage
+from npusim.torch._backend import storage
+from npusim.torch._compat import private
+
+# Bound now, because the front end replaces the public names with wrappers.
+_from_numpy = torch.from_numpy
+_set_storage = private.kernel_for("aten::set_.source_Storage_storage_offset", "CPU")
+_reshape_alias = private.kernel_for("aten::_reshape_alias", "CPU")
+
+
+def empty(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """An uninitialised pinned tensor. Its block is freed when the last tensor or array over it dies."""
+    layout = strided(tuple(size), tuple(stride), storage.simulated_dtype(dtype))
+    held = new_storage(layout.reach * layout.itemsize)
+    return _watched(held, 0, size, stride, dtype, torch.is_inference_mode_enabled())
+
+
+def new_storage(nbytes: int) -> torch.UntypedStorage:
+    memory = Storage.allocate(current_runtime(), nbytes, pinned=True)
+    real = np.empty(0, np.uint8) if memory.allocation is None else memory.allocation.bytes()
+    with private.plain_dispatch(), private.no_torch_function():
+        held = _from_numpy(real).untyped_storage()
+    held.pinned_block = memory  # type: ignore[attr-defined]
+    return held
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values and strides in a new pinned block."""
+    check_pinnable(tensor.device, tensor.layout)
+    result = empty(tensor.shape, tensor.stride(), tensor.dtype)
+    return result.copy_(tensor.detach())
+
+
+def check_pinnable(device: torch.device, layout: torch.layout = torch.strided) -> None:
+    if device.type != "cpu" or layout != torch.strided:
+        raise RuntimeError(f"cannot pin a tensor on {device}: only dense CPU tensors can be pinned")
+
+
+def block_of(held: torch.UntypedStorage) -> Storage | None:
+    """The block that a storage owns in the current simulation: a short cut past the search by address."""
+    memory: Storage | None = getattr(held, "pinned_block", None)
+    # Moving a storage to shared memory leaves its block behind.
+    return memory if memory and memory.runtime is current_runtime() and not held.is_shared() else None
+
+
+def holds(held: torch.UntypedStorage) -> bool:
+    """Whether a storage lies in pinned memory, however it came to."""
+    return held.device.type == "cpu" and current_runtime().memory.find_pinned(held.data_ptr()) is not None
+
+
+def holds_array(array: np.ndarray[Any, Any]) -> bool:
+    return current_runtime().memory.find_pinned(array.__array_interface__["data"][0]) is not None
+
+
+def is_watched(tensor: torch.Tensor) -> bool:
+    watched: bool = private.keys_of(tensor).has(private.WATCH_KEY)
+    return watched
+
+
+def watch_if_pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """Start to watch a tensor that was made over pinned memory from an address. Returns the same tensor."""
+    try:
+        in_pinned_memory = holds(tensor.untyped_storage())
+    except RuntimeError:  # It has no storage of its own, as under `torch.func.grad`.
+        return tensor
+    if in_pinned_memory:
+        _start_watching(tensor)
+    return tensor
+
+
+def lose_values(tensor: torch.Tensor) -> None:
+    """Note that a CPU tensor, pinned or not, was filled from a simulation without data."""
+    if tensor.numel():
+        tensor.untyped_storage().valueless = True  # type: ignore[attr-defined]
+        _start_watching(tensor)
+        if (base := private.base_of(tensor)) is not None:
+            _start_watching(base)
+
+
+def regain_values(tensor: torch.Tensor) -> None:
+    """Note that all of a tensor was overwritten with real values."""
+    if tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
+        tensor.untyped_storage().valueless = False  # type: ignore[attr-defined]
+
+
+def is_valueless(tensor: torch.Tensor) -> bool:
+    return is_watched(tensor) and getattr(tensor.untyped_storage(), "valueless", False)
+
+
+def _start_watching(tensor: torch.Tensor) -> None:
+    if not is_watched(tensor):
+        with private.no_torch_function():
+            place = tensor.untyped_storage(), tensor.storage_offset(), tensor.size(), tensor.stride()
+            watched = _watched(*place, tensor.dtype, tensor.is_inference())
+            tensor.data = storage.with_bits(watched, storage.layout_of(tensor))
+
+
+def _watched(
+    held: torch.UntypedStorage,
+    offset: Any,
+    size: Sequence[int],
+    stride: Sequence[int],
+    dtype: torch.dtype,
+    inference: bool,
+) -> torch.Tensor:
+    with private.plain_dispatch(), private.no_torch_function():
+        tensor: torch.Tensor = _reshape_alias(_blank(dtype, inference), (0,), (1,))
+        _set_storage(tensor, held, offset, size, stride)
+    return tensor
+
+
+@cache
+def _blank(dtype: torch.dtype, inference: bool) -> torch.Tensor:
+    with torch.inference_mode(inference):
+        return storage.blank(torch.device("cpu"), dtype, private.WATCH_KEYS)

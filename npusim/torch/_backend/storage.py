@@ -1,0 +1,282 @@
+"""Device tensors: plain `torch.Tensor`s whose storage carries a simulated one.
+
+Note [Two storages]
+    A device tensor's `UntypedStorage` points at a simulated address, which nothing may dereference. Its
+    attribute `simulated` is the npusim `Storage` that owns the block. PyTorch keeps a storage's Python
+    object alive for as long as any view or saved tensor uses it, so the block is freed just when the real
+    allocator would hear of it. Kernels work on aliases: CPU tensors over the block's real bytes, which
+    keep no block alive.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from npurt import NoDataError, current_runtime
+from npusim._layout import Layout, contiguous, dtypes, strided
+from npusim._tensors import copying
+from npusim._tensors.storage import Array, Storage, View
+from npusim.torch._compat import private
+from npusim.torch._compat.private import from_dlpack, to_dlpack
+
+if TYPE_CHECKING:
+    from npurt import Allocation, Runtime
+
+CACHED_OPERANDS = 8192  # for each segment
+
+# Bound now, because the front end replaces the public names with wrappers.
+_empty_strided = torch.empty_strided
+_set_storage = private.kernel_for("aten::set_.source_Storage_storage_offset", "CPU")
+_reshape_alias = private.kernel_for("aten::_reshape_alias", "CPU")
+
+
+@cache
+def device(index: int) -> torch.device:
+    return torch.device(private.backend_name(), index)
+
+
+def is_simulated(device: torch.device) -> bool:
+    return device.type == private.backend_name()
+
+
+def index_of(device: torch.device) -> int:
+    """The index of a simulated device. One that has none means the current device."""
+    return current_runtime().host.current_device() if device.index is None else device.index
+
+
+@cache
+def simulated_dtype(dtype: torch.dtype) -> dtypes.dtype:
+    return dtypes.from_name(str(dtype))
+
+
+@cache
+def torch_dtype(dtype: dtypes.dtype) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+@lru_cache(CACHED_OPERANDS)
+def _layout(
+    shape: Sequence[int], strides: tuple[int, ...], dtype: torch.dtype, conj: bool, neg: bool
+) -> Layout:
+    return strided(tuple(shape), strides, simulated_dtype(dtype), conj, neg)
+
+
+def layout_of(tensor: torch.Tensor) -> Layout:
+    return _layout(tensor.size(), tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
+
+
+def simulated(storage: torch.UntypedStorage) -> Storage:
+    """What backs a device storage, in the current simulation."""
+    memory: Storage | None = getattr(storage, "simulated", None)
+    runtime = current_runtime()
+    if memory is None:
+        memory = storage.simulated = _borrow(storage, runtime)  # type: ignore[attr-defined]
+    if memory.runtime is not runtime:
+        # Models and fixtures outlive the simulations that they were made in.
+        owner = vars(storage).setdefault("owner", memory)
+        _finish_tasks(memory.runtime)
+        memory = owner if owner.runtime is runtime else _adopted(owner, runtime)
+        _attach(storage, memory)
+    return memory
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    """A device tensor as the copy planner describes it."""
+    memory, layout, offset = simulated(tensor.untyped_storage()), layout_of(tensor), tensor.storage_offset()
+    # Sharding libraries resize a storage to nothing while its tensors keep their shapes.
+    layout.check_bounds(int(offset), memory.logical_nbytes)
+    return View(memory, layout, int(offset))
+
+
+def allocation_of(tensor: torch.Tensor) -> Allocation | None:
+    return simulated(tensor.untyped_storage()).allocation
+
+
+class Operand:
+    """What a kernel needs to know of one layout at one address. It outlives the blocks that come and go there.
+
+    `template` is a device tensor at this address that owns nothing.
+    """
+
+    __slots__ = ("alias", "layout", "region", "template")
+
+    def __init__(self, view: View) -> None:
+        self.layout = view.layout
+        # Not the view's span, which for a private format is the whole block and wrong for the next one here.
+        self.region = view.layout.region_at(view.address)
+        self.alias = alias_of(view) if view.storage.has_data else None
+        self.template: torch.Tensor | None = None
+
+
+def operand_of(view: View) -> Operand:
+    """The operand for a view that has elements. It is cached with the segment that it lies in."""
+    assert view.storage.allocation is not None
+    cached, key = view.storage.allocation.mapping.cache, (view.address, view.layout)
+    if len(cached) >= CACHED_OPERANDS:
+        cached.clear()
+    operand: Operand = cached.get(key) or cached.setdefault(key, Operand(view))
+    return operand
+
+
+def alias_of(view: View) -> torch.Tensor:
+    """A CPU tensor over the real bytes of a view, unchecked."""
+    if not view.layout.numel:
+        return empty_alias(view.layout)
+    start = view.offset * view.layout.itemsize
+    return alias_over(view.storage.bytes()[start : start + view.layout.extent], view.layout)
+
+
+def alias_over(memory: Array, layout: Layout) -> torch.Tensor:
+    with private.plain_dispatch(), private.no_torch_function():
+        flat = private.from_numpy(memory).view(torch_dtype(layout.dtype))
+        return with_bits(flat.as_strided(layout.shape, layout.strides), layout)
+
+
+@lru_cache(CACHED_OPERANDS)
+def empty_alias(layout: Layout) -> torch.Tensor:
+    with private.plain_dispatch(), private.no_torch_function():
+        return _empty_strided(layout.shape, layout.strides, dtype=torch_dtype(layout.dtype), device="cpu")
+
+
+def allocate(runtime: Runtime, layout: Layout, index: int) -> torch.Tensor:
+    """An uninitialised tensor from the pool of a device's current stream."""
+    if layout.numel:
+        return allocate_operand(runtime, layout, index)[0]
+    return tensor_of(View(Storage.for_layout(runtime, layout, index), layout))
+
+
+def allocate_operand(
+    runtime: Runtime, layout: Layout, index: int
+) -> tuple[torch.Tensor, Allocation, Operand]:
+    """As `allocate`, for a layout that has elements, and with all that a kernel needs to write to it."""
+    allocation = runtime.memory.allocate(layout.extent, index)
+    memory = Storage(runtime, layout.extent, index, False, allocation, layout)
+    operand = allocation.mapping.cache.get((allocation.address, layout)) or operand_of(View(memory, layout))
+    template = operand.template
+    if template is None:
+        template = _tensor_on(private.storage_at(allocation.address, device(index), layout.extent), layout, 0)
+        if not _survives_dlpack(layout):
+            template.untyped_storage().simulated = memory  # type: ignore[attr-defined]
+            return template, allocation, operand
+        operand.template = template
+    # The round trip is the one cheap way to a tensor with a storage of its own: a third of the cost of set_.
+    tensor = from_dlpack(to_dlpack(template))
+    tensor.untyped_storage().simulated = memory  # type: ignore[attr-defined]
+    return tensor, allocation, operand
+
+
+@lru_cache(CACHED_OPERANDS)
+def _survives_dlpack(layout: Layout) -> bool:
+    """DLPack lacks some dtypes, and some versions of PyTorch tidy the strides of size-1 dimensions."""
+    try:
+        tensor = _tensor_on(private.storage_at(4096, device(0), layout.extent), layout, 0)
+        returned = from_dlpack(to_dlpack(tensor))
+    except (BufferError, RuntimeError):
+        return False
+    return (returned.stride(), returned.dtype) == (tensor.stride(), tensor.dtype)
+
+
+def tensor_of(view: View) -> torch.Tensor:
+    """A tensor for a view of device memory. No other torch storage may carry that memory yet."""
+    return with_bits(_tensor_on(storage_of(view.storage), view.layout, view.offset), view.layout)
+
+
+def storage_of(memory: Storage) -> torch.UntypedStorage:
+    storage = private.storage_at(memory.address, device(memory.device), memory.logical_nbytes)
+    storage.simulated = memory  # type: ignore[attr-defined]
+    return storage
+
+
+def resize(storage: torch.UntypedStorage, nbytes: int) -> None:
+    """Move a storage to a block of another size, with as much of its contents as fits. Its views follow."""
+    if nbytes < 0:
+        raise RuntimeError(f"a storage cannot be resized to {nbytes} bytes")
+    old = simulated(storage)
+    if old.private:
+        old = copying.to_base_format(View(old, old.descriptor.base)).storage
+    new = Storage.allocate(old.runtime, nbytes, old.device)
+    if kept := min(nbytes, old.nbytes):
+        layout = contiguous((kept,), dtypes.uint8)
+        copying.copy(View(new, layout), View(old, layout))
+    _attach(storage, new)
+    vars(storage).pop("owner", None)
+
+
+def _attach(storage: torch.UntypedStorage, memory: Storage) -> None:
+    # PyTorch swaps the memory of two storages only if their sizes are equal or one is empty.
+    private.swap_memory(storage, private.storage_at(0, storage.device, 0))
+    private.swap_memory(storage, private.storage_at(memory.address, storage.device, memory.logical_nbytes))
+    storage.simulated = memory  # type: ignore[attr-defined]
+
+
+def _finish_tasks(runtime: Runtime) -> None:
+    for stream in list(runtime.devices.streams()):
+        if stream.pending:
+            runtime.waits.run_ahead(stream)
+
+
+def _adopted(owner: Storage, runtime: Runtime) -> Storage:
+    """The same bytes in another simulation, where they have no past and are outside the caching allocator."""
+    if runtime.data and not owner.has_data:
+        raise NoDataError("this tensor has no values: it was made in a simulation without data")
+    runtime.devices.check(owner.device)
+    allocation = None if owner.allocation is None else runtime.memory.adopt(owner.allocation)
+    memory = Storage(runtime, owner.nbytes, owner.device, False, allocation)
+    memory.owns, memory.start, memory.descriptor = False, owner.start, owner.descriptor
+    return memory
+
+
+def _borrow(storage: torch.UntypedStorage, runtime: Runtime) -> Storage:
+    """Memory for a storage that PyTorch made over a part of one of ours, by slicing or through DLPack."""
+    index, address, nbytes = storage.device.index or 0, storage.data_ptr(), storage.nbytes()
+    if not nbytes:
+        return Storage.allocate(runtime, 0, index)
+    allocation = runtime.memory.heap(index).space.find(address)
+    if allocation is None or address + nbytes > allocation.address + allocation.nbytes:
+        raise RuntimeError(f"the {nbytes} bytes at {address:#x} are not allocated on {storage.device}")
+    memory = Storage(runtime, nbytes, index, False, allocation)
+    memory.owns, memory.start = False, address - allocation.address
+    return memory
+
+
+def with_bits(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    if layout.conj:
+        private.set_conj(tensor, True)
+    if layout.neg:
+        private.set_neg(tensor, True)
+    return tensor
+
+
+def _tensor_on(storage: torch.UntypedStorage, layout: Layout, offset: int) -> torch.Tensor:
+    tensor: torch.Tensor = _reshape_alias(_blank(storage.device, layout.dtype), (0,), (1,))
+    _set_storage(tensor, storage, offset, layout.shape, layout.strides)
+    return tensor
+
+
+class _Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def blank(device: torch.device, dtype: torch.dtype, extra_keys: Any = None) -> torch.Tensor:
+    """An empty tensor on any device and with any dispatch keys, to be given a storage.
+
+    A wrapper subclass is the only kind of tensor that Python can make so, but its views are plain.
+    """
+    options = {} if extra_keys is None else {"_extra_dispatch_keys": extra_keys}
+    with private.no_torch_function():
+        wrapper = private.make_wrapper(_Wrapper, (0,), dtype=dtype, device=device, **options)
+        plain: torch.Tensor = _reshape_alias(wrapper, (0,), (1,))
+    return plain
+
+
+@cache
+def _blank(device: torch.device, dtype: dtypes.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return blank(device, torch_dtype(dtype))

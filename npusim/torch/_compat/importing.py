@@ -1,0 +1,90 @@
+"""Hooks on the import system: act once a module has been imported, and stand in for `torch_npu`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+_STAND_INS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_stand_ins")
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.callbacks: dict[str, Callable[[], None]] = {}
+        self.offers_torch_npu = False
+        self._searching: set[str] = set()
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name == "torch_npu" and self.offers_torch_npu:
+            return PathFinder.find_spec(name, [_STAND_INS])
+        if name not in self.callbacks or name in self._searching:
+            return None
+        self._searching.add(name)
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching.remove(name)
+        # Libraries look a module up without importing it, so the callback stays until it has run.
+        if spec is not None and spec.loader is not None:
+            spec.loader = _NotifyingLoader(spec.loader, name)  # type: ignore[assignment]
+        return spec
+
+
+class _NotifyingLoader:
+    def __init__(self, loader: Any, name: str) -> None:
+        self._loader = loader
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(self._loader, attribute)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        if self._name == "torch":
+            # A real torch_npu, or another vendor's plugin, would take the one backend slot that we need.
+            os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+        self._loader.exec_module(module)
+        _finder.callbacks.pop(self._name)()
+
+
+_finder = _Finder()
+
+
+def after_import(name: str, callback: Callable[[], None]) -> None:
+    """Call `callback` as soon as the module `name` has been imported, before its importer goes on."""
+    if sys.modules.get(name) is not None:
+        callback()
+        return
+    _finder.callbacks[name] = callback
+    _attach()
+
+
+def offer_torch_npu(offered: bool) -> None:
+    """Make `import torch_npu` find our stand-in. Libraries take its mere presence for an NPU."""
+    _finder.offers_torch_npu = offered
+    _attach()
+
+
+def import_torch() -> None:
+    try:
+        importlib.import_module("torch")
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ModuleNotFoundError(
+            "the PyTorch front end needs torch: pip install 'npusim[torch]'", name="torch"
+        ) from None
+
+
+def _attach() -> None:
+    if _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)

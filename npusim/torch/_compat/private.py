@@ -1,0 +1,132 @@
+"""Every private PyTorch name that the backend relies on.
+
+Nothing here is covered by PyTorch's compatibility promise, so tests/torch_ops/test_canaries.py pins the
+behaviour of each. Importing this module raises `ConfigError` if the installed torch lacks one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter, methodcaller
+from typing import Any, NamedTuple
+
+import torch
+
+from npurt import ConfigError
+
+
+def _need(name: str) -> Any:
+    try:
+        return attrgetter(name)(torch)
+    except AttributeError:
+        raise ConfigError(
+            f"torch {torch.__version__} lacks torch.{name}, which npusim needs; "
+            "torch 2.13 and 2.14 are known to work"
+        ) from None
+
+
+# The backend
+BackendHooks = _need("_C._acc.PrivateUse1Hooks")
+DeviceGuard = _need("_C._acc.DeviceGuard")
+register_hooks = _need("_C._acc.register_python_privateuseone_hook")
+register_device_guard = _need("_C._acc.register_python_privateuseone_device_guard")
+backend_name: Callable[[], str] = _need("_C._get_privateuse1_backend_name")
+DEVICE_TYPE = _need("_C._autograd.DeviceType.PrivateUse1")
+
+# Tensors and storages
+storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = _need(
+    "_C._construct_storage_from_data_pointer"
+)
+swap_memory = _need("UntypedStorage._swap_data_ptr_")
+make_wrapper = _need("Tensor._make_wrapper_subclass")
+to_dlpack = _need("_C._to_dlpack")
+from_dlpack: Callable[[Any], torch.Tensor] = _need("_C._from_dlpack")
+set_conj = _need("_C._set_conj")
+set_neg = _need("_C._set_neg")
+is_zero_tensor: Callable[[torch.Tensor], bool] = _need("Tensor._is_zerotensor")
+has_storage: Callable[[torch.Tensor], bool] = _need("_C._has_storage")
+#: Tells a tensor from all others that are alive, without keeping it alive.
+identity: Callable[[torch.Tensor], int] = _need("Tensor._cdata").__get__
+from_numpy: Callable[[Any], torch.Tensor] = _need("_C._VariableFunctions.from_numpy")
+copy_each = _need("_C._VariableFunctions._foreach_copy_")
+CpuGenerator = _need("_C.Generator")
+generator_identity: Callable[[Any], int] = _need("_C.Generator._cdata").__get__
+
+# The dispatcher
+Key = _need("_C.DispatchKey")
+_KeySet = _need("_C.DispatchKeySet")
+all_operator_names: Callable[[], list[str]] = _need("_C._dispatch_get_all_op_names")
+has_kernel: Callable[[str, str], bool] = _need("_C._dispatch_has_kernel_for_dispatch_key")
+resolves_kernel: Callable[[str, str], bool] = _need("_C._dispatch_has_computed_kernel_for_dispatch_key")
+torch_function_mode_is_on: Callable[[], bool] = _need("_C._is_torch_function_mode_enabled")
+takes_numbers_as_tensors: Callable[[str], bool] = _need("_C._should_allow_numbers_as_tensors")
+bindings = _need("_C._VariableFunctions")
+_get_overload = _need("_C._get_operation_overload")
+_get_schema = _need("_C._get_schema")
+schemas_of: Callable[[str], list[Any]] = _need("_C._jit_get_schemas_for_operator")
+_find_handle = _need("_C._dispatch_find_schema_or_throw")
+_python_kernels: set[str] = _need("library._impls")
+_KeyGuard = _need("_C._ForceDispatchKeyGuard")
+no_torch_function = _need("_C.DisableTorchFunction")
+
+# Autograd
+next_node_number: Callable[[], int] = _need("_C._autograd._get_sequence_nr")
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+running_node: Callable[[], Any] = _need("_C._current_autograd_node")
+engine = _need("autograd.Variable._execution_engine")
+
+
+def replace_engine(new: object) -> None:
+    """Make every `backward` and `grad` go through `new.run_backward`."""
+    torch.autograd.Variable._execution_engine = new  # type: ignore[assignment]
+
+
+class Overload(NamedTuple):
+    """One overload of an operator. `call` enters the dispatcher with less overhead than `torch.ops` does."""
+
+    call: Callable[..., Any]
+    schema: Any
+    tags: frozenset[torch.Tag]
+
+
+def overload(name: str) -> Overload:
+    """The overload with a name such as "aten::add.Tensor"."""
+    base, _, variant = name.partition(".")
+    call, _, tags = _get_overload(base, variant)
+    return Overload(call, _get_schema(base, variant), frozenset(tags))
+
+
+def kernel_for(name: str, key: str) -> Callable[..., Any]:
+    """An overload's kernel for one dispatch key, to call on tensors of any device."""
+    base, _, variant = name.partition(".")
+    return partial(_find_handle(base, variant).redispatch_boxed, _KeySet(getattr(Key, key)))
+
+
+def has_python_kernel(name: str, key: str) -> bool:
+    """Whether `torch.library` registered an overload's kernel for this key."""
+    return f"{name.replace('::', '/')}/{key}" in _python_kernels
+
+
+def _keys(*names: str) -> Any:
+    keys = _KeySet(getattr(Key, names[0]))
+    for name in names[1:]:
+        keys = keys | _KeySet(getattr(Key, name))
+    return keys
+
+
+# The thread's dispatch state as a CPU kernel normally finds it: below autocast and autograd, and with no
+# mode, tracer or functorch transform.
+plain_dispatch: Callable[[], Any] = partial(
+    _KeyGuard,
+    _keys("BackendSelect"),
+    _keys("AutocastCPU", "AutogradFunctionality", "AutogradOther", "ADInplaceOrView", "Python"),
+)
+
+# Pinned host tensors: see Note [Watched tensors]. PyTorch sets this key aside for use from outside its tree.
+WATCH_KEY_NAME = "TESTING_ONLY_GenericWrapper"
+WATCH_KEY = _need("_C._dispatch_key_parse")(WATCH_KEY_NAME)
+WATCH_KEYS = _KeySet(WATCH_KEY)
+keys_of = _need("_C._dispatch_keys")
+unwatched: Callable[[], Any] = partial(_need("_C._ExcludeDispatchKeyGuard"), WATCH_KEYS)
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")

@@ -1,0 +1,108 @@
+"""`torch.cuda` and its submodules. A public name is simulated, or known to be harmless, or else refused.
+
+Refusing by default means that what a newer torch adds cannot reach a real driver either.
+"""
+
+from __future__ import annotations
+
+import importlib
+import pkgutil
+import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from npusim import memory
+from npusim.torch._namespaces import devices, namespace, nvtx, patching, private, streams
+
+# Plain Python over the rest: exceptions, constants, and the two packages that only call other names.
+HARMLESS = ("AcceleratorError", "DeferredCudaCallError", "OutOfMemoryError", "CudaError", "cudaStatus")
+HARMLESS_MODULES = ("torch.cuda.amp", "torch.cuda.comm")
+
+
+def _memory_used(device: Any = None) -> int:
+    free, total = memory.mem_get_info(device)
+    return total - free
+
+
+def _arch_list() -> list[str]:
+    return ["sm_{}{}".format(*devices.get_device_capability())]
+
+
+_SHARED = {
+    **namespace.TOP_LEVEL,
+    "device_memory_used": _memory_used,
+    "get_arch_list": _arch_list,
+    "is_tf32_supported": lambda: True,
+}
+_BY_MODULE: dict[str, dict[str, Any]] = {
+    "torch.cuda": _SHARED,
+    "torch.cuda.graphs": {"is_current_stream_capturing": streams.is_current_stream_capturing},
+    "torch.cuda.memory": {**namespace.MEMORY, "is_initialized": devices.is_initialized},
+    "torch.cuda.nccl": {"is_available": lambda tensors: False},
+    "torch.cuda.nvtx": namespace.pick(nvtx, "mark range range_end range_pop range_push range_start"),
+    # With no profiler attached, these do nothing on hardware either.
+    "torch.cuda.profiler": {"start": lambda: None, "stop": lambda: None, "profile": lambda: nullcontext()},
+    "torch.cuda.random": {
+        **namespace.RANDOM,
+        **namespace.pick(devices, "current_device device_count is_initialized"),
+    },
+    "torch.cuda.streams": namespace.STREAMS,
+    "torch.cuda.tunable": {"is_enabled": lambda: False},
+}
+
+
+def install() -> None:
+    """Make `torch.cuda` the simulated device's module."""
+    for module in public_modules():
+        if module.__name__.startswith(HARMLESS_MODULES):
+            continue
+        simulated = _BY_MODULE.get(module.__name__, {})
+        for name in [*public_names(module), *private.DRIVER_CALLS.get(module.__name__, ())]:
+            if name not in simulated and name not in HARMLESS:
+                setattr(
+                    module, name, patching.refusal(f"{module.__name__}.{name}", getattr(module, name, None))
+                )
+        vars(module).update(simulated)
+    private.replace_bindings(
+        cuda_clearCublasWorkspaces=lambda: None,
+        cuda_getCurrentRawStream=lambda device: streams.current_stream(device).cuda_stream,
+        cuda_jiterator_compile_and_launch_kernel=patching.refusal("custom CUDA kernels (jiterator)"),
+        host_emptyCache=memory.host_empty_cache,
+    )
+    # On a CUDA build, cuDNN would claim our tensors and call the driver.
+    torch.backends.cudnn.is_acceptable = lambda tensor: False
+
+
+def hide() -> None:
+    """Make this a machine with no GPU, whatever it has."""
+
+    def unavailable() -> NoReturn:
+        raise RuntimeError("there is no simulated CUDA device: this process spells the device 'npu'")
+
+    torch.cuda.is_available = lambda: False
+    torch.cuda.device_count = lambda: 0
+    torch.backends.cuda.is_built = lambda: False
+    private.replace_bindings(cuda_init=unavailable)
+
+
+def public_modules() -> Iterator[ModuleType]:
+    yield torch.cuda
+    for found in pkgutil.iter_modules(torch.cuda.__path__, "torch.cuda."):
+        if "._" not in found.name:
+            yield sys.modules.get(found.name) or importlib.import_module(found.name)
+
+
+def public_names(module: ModuleType) -> list[str]:
+    """The functions and classes that a module offers, as opposed to those that it merely imports."""
+    listed = getattr(module, "__all__", ())
+    return [
+        name
+        for name, value in vars(module).items()
+        if callable(value)
+        and not name.startswith("_")
+        and (name in listed or str(getattr(value, "__module__", "")).startswith("torch.cuda"))
+    ]

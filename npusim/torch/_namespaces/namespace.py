@@ -1,0 +1,42 @@
+"""The names that `torch.cuda` and `torch.npu` have in common, by the submodule that defines them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from npusim import memory
+from npusim._simulation import streams as native_streams
+from npusim.torch._namespaces import devices, legacy_types, private, random, streams, sync_debug
+
+
+def pick(module: object, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+MEMORY = {
+    **pick(memory, " ".join(memory.__all__)),
+    **pick(memory, "_dump_snapshot _record_memory_history _set_allocator_settings _snapshot"),
+}
+RANDOM = pick(
+    random,
+    "get_rng_state get_rng_state_all initial_seed manual_seed manual_seed_all seed seed_all set_rng_state "
+    "set_rng_state_all",
+)
+STREAMS = pick(streams, "Event ExternalStream Stream")
+TOP_LEVEL = {
+    **MEMORY,
+    **RANDOM,
+    **STREAMS,
+    **legacy_types.TYPES,
+    **pick(
+        devices,
+        "can_device_access_peer current_device device device_count device_of get_amp_supported_dtype "
+        "get_device_capability get_device_name get_device_properties init ipc_collect is_available "
+        "is_bf16_supported is_initialized set_device",
+    ),
+    **pick(streams, "current_stream default_stream is_current_stream_capturing set_stream"),
+    **pick(native_streams, "StreamContext stream synchronize"),
+    **pick(sync_debug, "get_sync_debug_mode set_sync_debug_mode"),
+    **private.device_module_internals(streams.sleep, devices.exchange_device, random.generator),
+    "default_generators": random.default_generators,
+}

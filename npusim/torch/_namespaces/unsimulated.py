@@ -1,0 +1,105 @@
+"""Refuse, by name, what lies outside the device's module and would otherwise fail obscurely or mislead."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npurt import current_runtime
+from npusim._simulation.streams import synchronize
+from npusim._support.warning import warn
+from npusim.torch._compat import importing
+from npusim.torch._namespaces import devices, patching, private
+
+
+def install() -> None:
+    _refuse_raw_pointers()
+    private.guard_inductor(_refuse_inductor)
+    importing.after_import("torch.utils.cpp_extension", _refuse_cuda_extensions)
+    importing.after_import("triton.runtime.jit", _refuse_triton_kernels)
+    # Otherwise `from_pretrained` in transformers downloads compiled kernels for any model on a device.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
+    _profile_the_host_only()
+    if torch.distributed.is_available():
+        private.refuse_collectives(lambda name: patching.refusal(f"collectives ({name})"))
+        for module in (torch.distributed, torch.distributed.distributed_c10d):
+            patching.wrap(module, "init_process_group")(_init_process_group)
+
+
+def _refuse_raw_pointers() -> None:
+    """A device tensor's address is simulated, so another library must never be handed it."""
+
+    def cuda_array_interface(tensor: torch.Tensor) -> Any:
+        if devices.is_ours(tensor.device):
+            patching.refuse("Tensor.__cuda_array_interface__ (kernels of CuPy or Numba)")
+        raise AttributeError("Can't get __cuda_array_interface__ on a non-CUDA tensor")
+
+    torch.Tensor.__cuda_array_interface__ = property(cuda_array_interface)  # type: ignore[assignment]
+
+
+def _profile_the_host_only() -> None:
+    """torch's profiler would ask the driver. It is not worth a failed run, so it is only noted as refused."""
+    profile = torch.autograd.profiler.profile
+
+    @patching.wrap(profile, "__init__")
+    def start(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
+        self.waits_for_device = bool(kwargs.pop("use_device", None) or kwargs.pop("use_cuda", False))
+        if self.waits_for_device:
+            refusal = current_runtime().refuse("the device's side of torch.profiler")
+            warn(f"{refusal}; npusim run --trace writes the device's timeline")
+            kwargs["use_cpu"] = True
+        original(self, *args, **kwargs)
+
+    @patching.wrap(profile, "__exit__")
+    def stop(original: Callable[..., Any], self: Any, *exception: Any) -> Any:
+        if self.enabled and self.waits_for_device:
+            synchronize()
+        return original(self, *exception)
+
+
+def _refuse_inductor(inputs: list[Any]) -> Callable[..., Any] | None:
+    """The compiled graph refuses when it runs, since dynamo would wrap or swallow a compiler's error."""
+    if not any(isinstance(value, torch.Tensor) and devices.is_ours(value.device) for value in inputs):
+        return None
+    name = "torch.compile with inductor (use backend='eager', or set TORCHDYNAMO_DISABLE=1)"
+    return lambda *args: patching.refuse(name)
+
+
+def _init_process_group(original: Callable[..., Any], backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if backend is None or any(name in str(backend).lower() for name in ("nccl", "hccl")):
+        patching.refuse(f"collectives (init_process_group with the {backend or 'default'} backend)")
+    return original(backend, *args, **kwargs)
+
+
+def _refuse_cuda_extensions() -> None:
+    module = sys.modules["torch.utils.cpp_extension"]
+
+    @patching.wrap(module, "load")
+    def load(original: Callable[..., Any], name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        files = [sources] if isinstance(sources, str) else sources
+        if kwargs.get("with_cuda") or any(str(file).endswith((".cu", ".cuh")) for file in files):
+            patching.refuse(f"custom CUDA kernels (the extension {name!r})")
+        return original(name, sources, *args, **kwargs)
+
+    @patching.wrap(module, "load_inline")
+    def load_inline(
+        original: Callable[..., Any],
+        name: str,
+        cpp_sources: Any,
+        cuda_sources: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if cuda_sources or kwargs.get("with_cuda"):
+            patching.refuse(f"custom CUDA kernels (the extension {name!r})")
+        return original(name, cpp_sources, cuda_sources, *args, **kwargs)
+
+
+def _refuse_triton_kernels() -> None:
+    sys.modules["triton.runtime.jit"].KernelInterface.__getitem__ = lambda kernel, grid: patching.refuse(
+        "custom CUDA kernels (a Triton kernel)"
+    )

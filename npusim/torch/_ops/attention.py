@@ -1,0 +1,135 @@
+"""Scaled dot-product attention as one kernel, as on hardware.
+
+Unfused it takes fifteen, and device memory for all the scores. The CPU's flash kernel serves where it can.
+The rest, above all attention with dropout, goes to CUDA's memory-efficient operator, for which PyTorch has
+a derivative and meta kernels, and this module has CPU kernels.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from npusim.torch._compat import private
+from npusim.torch._ops.dropout import kept, scaled
+
+_choose = private.kernel_for("aten::_fused_sdp_choice", "CPU")
+_unfused = private.kernel_for("aten::scaled_dot_product_attention", "CPU")
+_flash = private.overload("aten::_scaled_dot_product_flash_attention_for_cpu").call
+_efficient = private.overload("aten::_scaled_dot_product_efficient_attention").call
+_safe_softmax = private.overload("aten::_safe_softmax").call
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Any:
+    """`scaled_dot_product_attention`. It sits above autograd, which records the operator that it picks."""
+    arguments = query, key, value, mask, dropout, is_causal
+    if mask is not None and (is_causal or mask.dtype not in (torch.bool, query.dtype)):
+        return _unfused(*arguments, **options)
+    try:
+        flash = query.dim() == 4 and _choose(*arguments, **options) == SDPBackend.FLASH_ATTENTION.value
+    except RuntimeError:  # The program allows only backends that the CPU lacks.
+        flash = False
+    if not flash and not _suits_efficient(query, key, value, dropout):
+        return _unfused(*arguments, **options)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, query.new_zeros(()), -torch.inf)
+    scale = options.get("scale")
+    if flash:
+        return _flash(query, key, value, 0.0, is_causal, attn_mask=mask, scale=scale)[0]
+    if mask is not None:
+        mask = mask.expand(*query.shape[:3], key.shape[2])
+    return _efficient(query, key, value, mask, True, dropout, is_causal, scale=scale)[0]
+
+
+def _suits_efficient(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    return (
+        torch.backends.cuda.mem_efficient_sdp_enabled()
+        and 0 <= dropout < 1
+        and query.dim() == key.dim() == value.dim() == 4
+        and query.dtype == key.dtype == value.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and query.shape[:2] == key.shape[:2]
+        and key.shape[:3] == value.shape[:3]
+        and query.shape[3] == key.shape[3]
+        and bool(query.numel() and key.numel() and value.numel())
+    )
+
+
+def efficient_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    keeps_sums: bool,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    seed: int,
+) -> tuple[Tensor, ...]:
+    """The backward kernel recomputes the weights, so the row sums are returned only for the memory they take."""
+    seed %= 2**63
+    weights = _weights(query.float() * _scale(query, scale), key.float(), bias, is_causal)
+    if dropout:
+        weights = scaled(weights, kept(weights, dropout, seed), dropout)
+    result = _heads_inside(weights @ value.float(), query.dtype)
+    sums = torch.zeros(*query.shape[:2], query.shape[2] * keeps_sums, dtype=torch.float32)
+    return result, sums, *torch.tensor([seed, 0]).unbind()
+
+
+def efficient_backward(
+    gradient: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    result: Tensor,
+    sums: Tensor,
+    seed: Tensor,
+    offset: Tensor,
+    dropout: float,
+    wanted: list[bool],
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor | None, ...]:
+    dtype, scale = query.dtype, _scale(query, scale)
+    gradient, query, key = gradient.float(), query.float() * scale, key.float()
+    dropped = weights = _weights(query, key, bias, is_causal)
+    if dropout:
+        dropped = scaled(weights, kept(weights, dropout, int(seed)), dropout)
+    # The softmax's derivative, in which the dropout's factors cancel.
+    scores = (gradient @ value.float().mT).mul_(dropped)
+    scores.addcmul_(weights, scores.sum(-1, keepdim=True), value=-1)
+    parts = (scores @ key).mul_(scale), scores.mT @ query, dropped.mT @ gradient
+    results = *(_heads_inside(part, dtype) for part in parts), scores.to(dtype)
+    return tuple(result if want else None for result, want in zip(results, wanted, strict=True))
+
+
+def _heads_inside(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The layout that hardware gives, in which joining the heads needs no copy."""
+    return tensor.transpose(1, 2).to(dtype).contiguous().transpose(1, 2)
+
+
+def _scale(query: Tensor, scale: float | None) -> float:
+    return query.shape[-1] ** -0.5 if scale is None else scale
+
+
+def _weights(query: Tensor, key: Tensor, bias: Tensor | None, is_causal: bool) -> Tensor:
+    scores = query @ key.mT
+    if is_causal:
+        scores += torch.full(scores.shape[-2:], -torch.inf, dtype=scores.dtype).triu_(1)
+    if bias is None:
+        return scores.softmax(-1)
+    weights: Tensor = _safe_softmax(scores.add_(bias), -1)
+    return weights

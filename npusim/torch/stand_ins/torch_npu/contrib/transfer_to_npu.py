@@ -1,5 +1,0 @@
-"""Importing this module makes a program written for `torch.cuda` use the NPU."""
-
-from npusim.torch.api import npu
-
-npu.take_over_cuda()

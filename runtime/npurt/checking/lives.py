@@ -1,0 +1,101 @@
+"""What the checker remembers of an allocation, and of the memory in which allocations have been freed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from npurt.checking.access_history import AccessHistory, Entry
+from npurt.core.streams import Stream
+from npurt.core.tasks import Task
+from npurt.memory.spaces import Allocation, Mapping
+
+Histories: TypeAlias = dict[Stream, AccessHistory]
+
+
+class Past:
+    """The accesses to the freed allocations of one mapping. Whatever gets their addresses can race with them."""
+
+    __slots__ = ("has_other_streams", "reads", "writes")
+
+    def __init__(self) -> None:
+        self.reads: Histories = {}
+        self.writes: Histories = {}
+        # Whether any was by a stream other than the one whose pool the mapping is in.
+        self.has_other_streams = False
+
+    @staticmethod
+    def of(mapping: Mapping) -> Past:
+        if mapping.checker_state is None:
+            mapping.checker_state = Past()
+        past: Past = mapping.checker_state
+        return past
+
+    def histories(self) -> list[AccessHistory]:
+        return [*self.writes.values(), *self.reads.values()]
+
+
+class FreedAccess(NamedTuple):
+    """One stream's newest read or write of an allocation that has been freed."""
+
+    entry: Entry
+    is_write: bool
+    life: Life
+
+
+class Life:
+    """One allocation, from the checker's side.
+
+    `race_free_stream` is a stream that is ordered after every access which one of its own could race with.
+    Its accesses need only be recorded. An access by any other stream is examined, which sets this anew.
+    """
+
+    __slots__ = (
+        "address",
+        "allocated_after",
+        "block_size",
+        "exposures",
+        "frees_before",
+        "is_freed",
+        "is_reused",
+        "number_of_free",
+        "other_streams_candidates",
+        "own_stream_candidates",
+        "past",
+        "pool",
+        "pool_stream",
+        "race_free_stream",
+        "reads",
+        "rounded_size",
+        "writes",
+    )
+
+    # The rest is for `potential_reuse`, which explains it. Only a device allocator's blocks have it.
+    pool: object
+    block_size: int
+    rounded_size: int
+    frees_before: int
+    number_of_free: int
+    is_reused: bool
+
+    def __init__(self, allocation: Allocation, pool_stream: Stream | None) -> None:
+        self.address = allocation.address
+        self.reads: Histories = {}
+        self.writes: Histories = {}
+        self.past = Past.of(allocation.mapping)
+        self.is_freed = False
+        self.race_free_stream: Stream | None = None
+        # How many arrays over these bytes the program holds, through which it could write unseen.
+        self.exposures = 0
+        # The stream whose pool the block is from, and that stream's newest task at the allocation.
+        self.pool_stream = pool_stream
+        self.allocated_after: Task | None = None if pool_stream is None else pool_stream.last
+        # The accesses to freed blocks that it could have been given.
+        self.other_streams_candidates: Sequence[FreedAccess] = ()
+        self.own_stream_candidates: list[FreedAccess] | None = None
+
+    def histories(self) -> list[AccessHistory]:
+        """All that an access could conflict with: this allocation's first, and then its memory's past."""
+        if self.is_freed:
+            return self.past.histories()
+        return [*self.writes.values(), *self.reads.values(), *self.past.histories()]

@@ -1,0 +1,109 @@
+"""Streams, and the happens-before order among them.
+
+Note [Vector clocks]
+Streams and the host each have a clock. It maps a stream to the id of that stream's newest task which is sure
+to be complete before whatever the clock's owner does next. Three things pass order on:
+
+- When a stream waits for a point, it takes in that point's clock.
+- When the host sees a point pass, it takes in that point's clock.
+- When the host issues a task, the task's stream takes in the host's clock.
+
+A clock is replaced and never changed, so a point can share the clock that its stream had at that moment.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from npurt.core.tasks import Task
+
+if TYPE_CHECKING:
+    from npurt.core.devices import Device
+    from npurt.core.task_queue import TaskQueue
+
+Clock: TypeAlias = Mapping["Stream", int]
+HANDLES_PER_DEVICE = 1 << 11
+
+
+def joined(clock: Clock, other: Clock) -> Clock:
+    """The clock of something that comes after both."""
+    newer = {stream: id for stream, id in other.items() if id > clock.get(stream, 0)}
+    return {**clock, **newer} if newer else clock
+
+
+class Point(NamedTuple):
+    """A task, and the work on other streams that precedes it. A recorded event holds one."""
+
+    task: Task
+    clock: Clock
+
+    def covers(self, task: Task) -> bool:
+        """Whether `task` is complete by the time this point is reached."""
+        if task.stream is self.task.stream:
+            return task.id <= self.task.id
+        return task.id <= self.clock.get(task.stream, 0)
+
+    def clock_after(self) -> Clock:
+        """The clock of whatever waits for this point."""
+        return {**self.clock, self.task.stream: self.task.id}
+
+
+class Stream:
+    """A queue of tasks on one device, which run in the order of their issue."""
+
+    __slots__ = (
+        "clock",
+        "device",
+        "done",
+        "free_at",
+        "handle",
+        "host_clock",
+        "last",
+        "overtakes",
+        "pending",
+        "priority",
+        "queue",
+        "stream_id",
+    )
+
+    def __init__(self, device: Device, stream_id: int, priority: int, queue: TaskQueue) -> None:
+        self.device = device
+        self.stream_id = stream_id
+        # Unlike the id, this differs between the streams of all devices.
+        self.handle = device.index * HANDLES_PER_DEVICE + stream_id
+        self.priority = priority
+        self.queue = queue
+        # The newest task that was issued, and the unfinished ones that have left the task queue.
+        self.last: Task | None = None
+        self.pending: deque[Task] = deque()
+        # The id and the end of the newest completed task.
+        self.done = 0
+        self.free_at = 0
+        # See Note [Vector clocks]. `host_clock` is the one that `clock` took in last, and need not again.
+        self.clock: Clock = {}
+        self.host_clock: Clock | None = None
+        # Direct runtime calls skip a stream's task queue, so they go to a second stream that names it here.
+        self.overtakes: Stream | None = None
+
+    def __repr__(self) -> str:
+        name = f"stream {self.stream_id}" if self.stream_id else "the default stream"
+        return name if self.device.is_alone else f"{name} of device {self.device.index}"
+
+    def point(self) -> Point | None:
+        """The end of the work issued so far."""
+        return None if self.last is None else Point(self.last, self.clock)
+
+    def unfinished(self) -> Iterator[Task]:
+        """In order of issue, with those that wait in the task queue for room on the stream."""
+        yield from self.pending
+        yield from (task for task in self.queue.stalled if task.stream is self)
+
+    def ordered_through(self, other: Stream) -> int:
+        """The id up to which the tasks of another stream precede this stream's next task."""
+        return self.clock.get(other, 0)
+
+    def follow(self, clock: Clock) -> None:
+        """Order this stream's later tasks after all that a clock holds."""
+        self.clock = joined(self.clock, clock)

@@ -1,0 +1,1 @@
+"""Simulated addresses, the real bytes behind them, and exact sets of bytes."""

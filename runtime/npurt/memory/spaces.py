@@ -1,0 +1,189 @@
+"""Simulated memory: address spaces, the mappings of real bytes in them, and the allocations in those."""
+
+from __future__ import annotations
+
+import weakref
+from bisect import bisect_left, bisect_right
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npurt.memory.pages import Pages
+from npurt.memory.regions import Region
+from npurt.reporting.sites import Site
+from npurt.support.errors import NoDataError
+from npurt.support.forking import new_lock
+
+# Stands for pinned host memory wherever a device's index is expected.
+HOST = -1
+
+_ALIGNMENT = 2 << 20
+_ADDRESSES_PER_SPACE = 1 << 56
+
+
+def space_of(address: int) -> int:
+    """The device, or HOST, whose addresses include this one."""
+    return address // _ADDRESSES_PER_SPACE + HOST
+
+
+class AddressSpace:
+    """The addresses of one device, or of pinned memory. They only rise, and no two devices share any."""
+
+    def __init__(self, device: int, has_bytes: bool) -> None:
+        self.device = device
+        self.has_bytes = has_bytes
+        self.mappings: dict[int, Mapping] = {}
+        self._next = (device - HOST) * _ADDRESSES_PER_SPACE + (1 << 40)
+        self._starts: list[int] = []
+
+    def add(self, size: int) -> Mapping:
+        mapping = self.mappings[self._next] = Mapping(self, self._next, size)
+        self._starts.append(self._next)
+        self._next += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return mapping
+
+    def remove(self, mapping: Mapping) -> None:
+        del self.mappings[mapping.address]
+        del self._starts[bisect_right(self._starts, mapping.address) - 1]
+        mapping.drop_pages()
+
+    def find(self, address: int) -> Allocation | None:
+        """The live allocation that holds a simulated address."""
+        index = bisect_right(self._starts, address) - 1
+        if index < 0:
+            return None
+        live = self.mappings[self._starts[index]].live
+        if address in live:
+            return live[address]
+        return next((each for each in live.values() if 0 <= address - each.address < each.nbytes), None)
+
+
+class Mapping:
+    """One piece of memory from the driver. Allocations come and go within it."""
+
+    __slots__ = (
+        "__weakref__",
+        "address",
+        "array",
+        "cache",
+        "checker_state",
+        "live",
+        "pages",
+        "size",
+        "space",
+    )
+
+    def __init__(self, space: AddressSpace, address: int, size: int) -> None:
+        self.space = space
+        self.address = address
+        self.size = size
+        # Memory adopted from another simulation has an array, but no pages of its own.
+        self.array: NDArray[np.uint8] | None = None
+        self.pages: Pages | None = None
+        # Whatever a front end builds over the bytes and wants to keep from one allocation to the next.
+        self.cache: dict[Any, Any] = {}
+        self.live: dict[int, Allocation] = {}
+        # Only the checker reads or writes this.
+        self.checker_state: Any = None
+
+    def bytes(self) -> NDArray[np.uint8]:
+        """Real pages are mapped at the first call, and cost nothing until they are touched."""
+        if self.array is not None:
+            return self.array
+        if not self.space.has_bytes:
+            raise NoDataError("this simulation holds no bytes (data=False)")
+        with _lock:
+            if self.array is None:
+                self.pages = Pages(self.size)
+                self.array = self.pages.array
+                if self.space.device == HOST:
+                    _list_as_pinned(self, self.array.ctypes.data)
+            return self.array
+
+    def drop_pages(self) -> None:
+        """They stay mapped for as long as a task holds an array over them."""
+        self.array = self.pages = None
+        self.cache.clear()
+
+    def discard(self, address: int, size: int) -> None:
+        """Return some whole pages to the system."""
+        if self.pages is not None:
+            self.pages.discard(address - self.address, size)
+
+
+class Allocation:
+    """Some bytes of a mapping, from their allocation to their free. Reusing them makes a new one."""
+
+    __slots__ = ("address", "block", "checker_state", "device", "mapping", "nbytes", "site")
+
+    def __init__(self, mapping: Mapping, address: int, nbytes: int, site: Site, block: Any = None) -> None:
+        self.device = mapping.space.device
+        self.mapping = mapping
+        self.address = address
+        self.nbytes = nbytes
+        self.site = site
+        # The allocator's block, unless the memory came straight from the driver.
+        self.block = block
+        # Only the checker reads or writes this.
+        self.checker_state: Any = None
+        mapping.live[address] = self
+
+    @property
+    def region(self) -> Region:
+        return Region(self.address, self.address + self.nbytes)
+
+    def bytes(self) -> NDArray[np.uint8]:
+        offset = self.address - self.mapping.address
+        return self.mapping.bytes()[offset : offset + self.nbytes]
+
+
+class Span(NamedTuple):
+    """The bytes of one allocation that are read or written."""
+
+    allocation: Allocation
+    region: Region
+
+
+class Location(NamedTuple):
+    """A byte of an allocation."""
+
+    allocation: Allocation
+    offset: int
+
+
+class _PinnedPages(NamedTuple):
+    real_address: int
+    mapping: weakref.ref[Mapping]
+
+
+# The pinned mappings of all simulations, sorted by the real address of their pages.
+_pinned: list[_PinnedPages] = []
+_real_address = attrgetter("real_address")
+_lock = new_lock()
+
+
+def _list_as_pinned(mapping: Mapping, real_address: int) -> None:
+    # Any entry that starts within these pages is of older ones, which have been unmapped since.
+    low = bisect_left(_pinned, real_address, key=_real_address)
+    high = bisect_left(_pinned, real_address + mapping.size, key=_real_address)
+    _pinned[low:high] = [_PinnedPages(real_address, weakref.ref(mapping))]
+
+
+def find_pinned(real_address: int) -> Location | None:
+    """Where an address of this process lies in the live pinned memory of any simulation."""
+    with _lock:
+        index = bisect_right(_pinned, real_address, key=_real_address) - 1
+        if index < 0:
+            return None
+        pages = _pinned[index]
+    mapping = pages.mapping()
+    offset = real_address - pages.real_address
+    if mapping is None or mapping.array is None or offset >= mapping.size:
+        return None
+    address = mapping.address + offset
+    allocation = mapping.space.find(address)
+    if allocation is None:
+        return None
+    return Location(allocation, address - allocation.address)

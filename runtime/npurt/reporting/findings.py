@@ -1,0 +1,141 @@
+"""Findings: what they hold, and how repeats, suppressions and `on_finding` treat them."""
+
+from __future__ import annotations
+
+import linecache
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from npurt.reporting import sites
+from npurt.reporting.sites import Place, Site
+
+ERROR_KINDS = (
+    "stream-race",
+    "host-read-before-sync",
+    "host-write-in-flight",
+    "reuse-after-free",
+    "overlap",
+    "queue-bypass",
+)
+ADVICE_KINDS = ("hidden-sync", "undefined-cast", "stranded-cache", "deferred-frees")
+
+Severity = Literal["error", "advice"]
+OnFinding = Literal["raise", "collect", "ignore"]
+
+
+class Mention(NamedTuple):
+    """A line that a finding names, its part in the finding, and its frames, innermost first."""
+
+    file: str
+    line: int
+    function: str
+    role: str
+    stack: tuple[Place, ...]
+
+    @classmethod
+    def of(cls, site: Site, role: str) -> Mention:
+        return cls(*sites.place(site), role, tuple(sites.stack_of(site)))
+
+    @property
+    def place(self) -> Place:
+        return Place(self.file, self.line, self.function)
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.file, self.line).strip()
+
+    @property
+    def is_allocation(self) -> bool:
+        return isinstance(self, AllocationMention)
+
+
+class AllocationMention(Mention):
+    """A line that allocated the memory, as opposed to one that accessed it."""
+
+
+@dataclass
+class Finding:
+    """For a race, `sites` holds the earlier access, the later one and the allocation, in that order.
+
+    `bytes` bounds the conflict within the allocation, `tasks` holds ids in the trace, and `time_ns` is the
+    host's time. They describe the first occurrence, while `count` and `cost_ns` add up all of them.
+    """
+
+    kind: str
+    severity: Severity
+    message: str
+    fix: str
+    sites: list[Mention]
+    streams: tuple[str, ...] = ()
+    bytes: tuple[int, int] | None = None
+    tasks: tuple[int, ...] = ()
+    time_ns: int = 0
+    count: int = 0
+    cost_ns: int = 0
+    suppressed: bool = False
+
+    def __str__(self) -> str:
+        times = f" ({self.count} times)" if self.count > 1 else ""
+        lines = [f"{self.kind}: {self.message}{times}"]
+        for site in self.sites:
+            lines.append(f"  {site.file}:{site.line}: {site.role}")
+            if site.source:
+                lines.append(f"      {site.source}")
+            lines += (f"      called from {caller} in {caller.function}" for caller in site.stack[1:])
+        if self.fix:
+            lines.append(f"  fix: {self.fix}")
+        return "\n".join(lines)
+
+
+class RaceError(RuntimeError):
+    """An error finding, raised by the call that makes it under `on_finding="raise"`."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding)
+        self.finding = finding
+
+
+class Findings:
+    """The findings of one simulation. `on_new` is called with the first occurrence of each."""
+
+    def __init__(
+        self,
+        on_finding: OnFinding,
+        is_suppressed: Callable[[Finding], bool],
+        now: Callable[[], int],
+        on_new: Callable[[Finding], None],
+    ) -> None:
+        self.on_finding = on_finding
+        self._now = now
+        self._is_suppressed = is_suppressed
+        self._by_key: dict[Hashable, Finding] = {}
+        self._on_new = on_new
+        # An error finding that the call in progress must raise, as soon as it can do so safely.
+        self.to_raise: Finding | None = None
+
+    def all(self) -> Sequence[Finding]:
+        """In order of first occurrence, the suppressed ones included."""
+        return [finding for finding in self._by_key.values() if finding.count]
+
+    def add(self, key: Hashable, describe: Callable[[], Finding], cost_ns: int = 0) -> None:
+        """Count an occurrence. Only the first with its key is put into words."""
+        if self.on_finding == "ignore":
+            return
+        finding = self._by_key.get(key)
+        if finding is None:
+            finding = describe()
+            finding.time_ns = self._now()
+            finding.suppressed = self._is_suppressed(finding)
+            self._by_key[key] = finding
+            self._on_new(finding)
+        finding.count += 1
+        finding.cost_ns += cost_ns
+        if self.on_finding == "raise" and finding.severity == "error" and not finding.suppressed:
+            self.to_raise = self.to_raise or finding
+
+    def raise_pending(self) -> None:
+        finding = self.to_raise
+        if finding is not None:
+            self.to_raise = None
+            raise RaceError(finding)

@@ -1,0 +1,118 @@
+"""Where in the user's code a call was made: taken cheaply, and resolved only when it is reported."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+# Packages that act on the user's behalf: a call belongs to the first frame outside them.
+_LIBRARIES = frozenset({"npusim", "npurt", "torch", "torch_npu", "numpy", "contextlib", "copy", "pickle"})
+# Packages that only start the user's code, and would bury it in a stack.
+_LAUNCHERS = frozenset({"runpy", "trio", "threading", "importlib"})
+_CACHED_PLACES = 1 << 14
+
+
+class Site:
+    """An instruction in the user's code. `callers`, innermost first, is empty unless stacks were requested."""
+
+    __slots__ = ("callers", "code", "offset")
+
+    def __init__(self, code: CodeType, offset: int, callers: tuple[Site, ...] = ()) -> None:
+        self.code = code
+        self.offset = offset
+        self.callers = callers
+
+    @property
+    def key(self) -> tuple[int, int]:
+        """Equal for two sites at one instruction. It holds the code's id, since hashing code is slow."""
+        return id(self.code), self.offset
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class _IsLibrary(dict[object, bool]):
+    """By a module's name. Each answer is worked out once."""
+
+    def __missing__(self, module: object) -> bool:
+        self[module] = _package(module) in _LIBRARIES
+        return self[module]
+
+
+_is_library = _IsLibrary()
+_stack_requests = 0
+# By a site's key. Each entry holds the code object, so that no other can take its id.
+_places: dict[tuple[int, int], tuple[Place, CodeType]] = {}
+
+
+def request_stacks(wanted: bool) -> None:
+    """Make every site carry its whole stack, until the request is withdrawn."""
+    global _stack_requests
+    _stack_requests += 1 if wanted else -1
+
+
+def here() -> Site:
+    """The user's line that led to this call."""
+    frame = sys._getframe(1)
+    while _is_library[frame.f_globals.get("__name__")]:
+        caller = frame.f_back
+        if caller is None:
+            break
+        frame = caller
+    if _stack_requests:
+        return Site(frame.f_code, frame.f_lasti, tuple(_user_sites(frame.f_back)))
+    return Site(frame.f_code, frame.f_lasti)
+
+
+def here_with_stack() -> Site:
+    """As `here`, with the callers whether or not stacks were requested."""
+    stack = list(_user_sites(sys._getframe()))
+    if not stack:
+        return here()
+    innermost, *callers = stack
+    return Site(innermost.code, innermost.offset, tuple(callers))
+
+
+def place(site: Site) -> Place:
+    key = site.key
+    entry = _places.get(key)
+    if entry is None:
+        if len(_places) > _CACHED_PLACES:
+            _places.clear()
+        entry = _places[key] = _look_up(site), site.code
+    found, _ = entry
+    return found
+
+
+def stack_of(site: Site) -> list[Place]:
+    """The site's frames, innermost first."""
+    return [place(each) for each in (site, *site.callers)]
+
+
+def _look_up(site: Site) -> Place:
+    code = site.code
+    line = next((line for start, end, line in code.co_lines() if start <= site.offset < end), None)
+    return Place(code.co_filename, line or code.co_firstlineno, code.co_name)
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _user_sites(frame: FrameType | None) -> Iterator[Site]:
+    """The user's frames, from this one out to the tool that started the program."""
+    while frame is not None:
+        package = _package(frame.f_globals.get("__name__"))
+        if package == "_pytest" or frame.f_globals.get("_STARTS_USER_CODE"):
+            return
+        if package not in _LIBRARIES and package not in _LAUNCHERS:
+            yield Site(frame.f_code, frame.f_lasti)
+        frame = frame.f_back

@@ -1,0 +1,75 @@
+"""Events: a point on a stream that can be recorded again, waited for, polled and timed."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from npurt.core import wait_causes
+from npurt.core.streams import Point, Stream
+from npurt.runtime.runtime import Runtime
+
+
+class Recording(NamedTuple):
+    """An event can outlive the simulation in which it was recorded, so it keeps that too."""
+
+    runtime: Runtime
+    point: Point
+
+    @property
+    def stream(self) -> Stream:
+        return self.point.task.stream
+
+
+class Marker:
+    """An event. It belongs to the device of its first record. Until then, it counts as passed and orders nothing."""
+
+    __slots__ = ("enable_timing", "recording")
+
+    def __init__(self, enable_timing: bool = False) -> None:
+        self.enable_timing = enable_timing
+        self.recording: Recording | None = None
+
+    def record(self, runtime: Runtime, stream: Stream) -> None:
+        """Move the event to the end of a stream. Waits that were issued before keep the old point."""
+        old = self.recording
+        if old is not None and old.runtime is runtime and old.stream.device is not stream.device:
+            raise RuntimeError(
+                f"Event device {old.stream.device.index} does not match "
+                f"recording stream's device {stream.device.index}."
+            )
+        self.recording = Recording(runtime, runtime.issuer.record(stream))
+
+    def wait(self, runtime: Runtime, stream: Stream) -> None:
+        recording = self.recording
+        if recording is None:
+            return
+        if recording.runtime is runtime:
+            runtime.issuer.wait_point(stream, recording.point)
+        elif not recording.point.task.done:
+            raise RuntimeError("the event and the stream belong to different simulations")
+
+    def query(self) -> bool:
+        recording = self.recording
+        return recording is None or recording.runtime.waits.query(recording.stream, recording.point)
+
+    def synchronize(self) -> None:
+        if self.recording is not None:
+            self.recording.runtime.waits.synchronize_point(self.recording.point)
+
+    def elapsed_time(self, end: Marker) -> float:
+        """Milliseconds from this event to `end`, negative if that came first."""
+        first, last = self.recording, end.recording
+        if first is None or last is None:
+            raise _ElapsedTimeError("Both events must be recorded before calculating elapsed time.")
+        if first.runtime.profile.runtime.elapsed_time == "blocks":
+            for runtime, point in (first, last):
+                runtime.waits.synchronize_point(point, wait_causes.ELAPSED_TIME, drain=True)
+        elif not (self.enable_timing and end.enable_timing):
+            raise _ElapsedTimeError("Both events must be created with argument 'enable_timing=True'.")
+        elif not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return (last.point.task.end - first.point.task.end) / 1e6
+
+
+class _ElapsedTimeError(RuntimeError, ValueError):
+    """torch_npu raises the first and PyTorch the second, so a handler for either must catch it."""

@@ -1,0 +1,93 @@
+"""The driver below the allocators: it hands out simulated memory and records their events."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from npurt.checking.checker import Checker
+from npurt.core import wait_causes
+from npurt.core.devices import Devices
+from npurt.core.streams import Stream
+from npurt.core.tasks import Task
+from npurt.memory import regions
+from npurt.memory.spaces import AddressSpace, Mapping
+from npurt.runtime.issuing import Issuer
+from npurt.runtime.waiting import Waits
+from npurt.scheduling.schedule import Schedule
+
+
+class Driver(NamedTuple):
+    """The parts of a runtime that a heap calls."""
+
+    devices: Devices
+    schedule: Schedule
+    checker: Checker
+    issuer: Issuer
+    waits: Waits
+
+    def stream(self, handle: int) -> Stream:
+        """The stream that an allocator knows by its handle."""
+        stream = self.devices.stream_with_handle(handle)
+        assert stream is not None
+        return stream
+
+
+class Heap:
+    """An allocator's `Backend`. Its waits take time, but the host learns nothing from them."""
+
+    def __init__(self, driver: Driver, space: AddressSpace, capacity: int) -> None:
+        self.space = space
+        self.capacity = capacity
+        self.used = 0
+        self._driver = driver
+        self._reservations: set[Mapping] = set()
+
+    def malloc(self, size: int) -> Mapping | None:
+        if self.used + size > self.capacity:
+            return None
+        self.used += size
+        return self.space.add(size)
+
+    def release(self, extent: Mapping) -> None:
+        if extent in self._reservations:
+            self._reservations.remove(extent)
+        else:
+            self.used -= extent.size
+        self._driver.checker.released(extent, regions.dense(extent.address, extent.size))
+        self.space.remove(extent)
+
+    def reserve(self, size: int) -> Mapping:
+        extent = self.space.add(size)
+        self._reservations.add(extent)
+        return extent
+
+    def map(self, extent: Mapping, address: int, size: int) -> bool:
+        if self.used + size > self.capacity:
+            return False
+        self.used += size
+        return True
+
+    def unmap(self, extent: Mapping, address: int, size: int) -> None:
+        driver = self._driver
+        # These addresses will be used again, so the driver first waits for whatever may still touch them.
+        driver.waits.block_without_order(driver.devices.last_tasks(), wait_causes.ALLOCATOR_UNMAP)
+        driver.checker.released(extent, regions.dense(address, size))
+        extent.discard(address, size)
+        self.used -= size
+
+    def record(self, stream: int) -> Task:
+        return self._driver.issuer.record(self._driver.stream(stream)).task
+
+    def done(self, event: Task) -> bool:
+        return self._driver.schedule.peek(event)
+
+    def wait(self, event: Task) -> None:
+        if not self.done(event):
+            self._driver.waits.block_without_order([event], wait_causes.ALLOCATOR_DEFERRED_FREE)
+
+    def synchronize(self) -> None:
+        tasks = self._driver.devices[self.space.device].last_tasks()
+        self._driver.waits.block_without_order(tasks, wait_causes.ALLOCATOR_RELEASE)
+
+    def now(self) -> int:
+        return self._driver.schedule.host.now

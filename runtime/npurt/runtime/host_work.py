@@ -1,0 +1,73 @@
+"""What the host does itself: touching memory that tasks can reach, and spending time."""
+
+from __future__ import annotations
+
+import weakref
+
+from npurt.checking.checker import Checker
+from npurt.checking.races import HostAccess
+from npurt.core.instruments import Instruments
+from npurt.core.trace import HostStep, Trace
+from npurt.memory.spaces import Allocation, Span
+from npurt.reporting.sites import here
+from npurt.runtime.calls import Calls
+from npurt.scheduling.schedule import Schedule
+
+
+class HostWork:
+    def __init__(
+        self, calls: Calls, schedule: Schedule, checker: Checker, trace: Trace, instruments: Instruments
+    ) -> None:
+        self._lock = calls.lock
+        self._host = schedule.host
+        self._schedule = schedule
+        self._checker = checker
+        self._trace = trace
+        self._instruments = instruments
+
+    def access(self, span: Span, write: bool, name: str, is_direct: bool = False) -> None:
+        """Call this just before the host reads or writes a span. `is_direct` marks a direct runtime call."""
+        with self._lock:
+            # What a kernel does with its arrays is its task's access, and not the host's.
+            if self._schedule.executor.running is not None:
+                return
+            for instrument in self._instruments.active:
+                instrument.host_accessed(span, write)
+            self._schedule.host_touches(span, write)
+            access = HostAccess(self._host, span.region, write, name, here(), is_direct)
+            self._checker.check_host(access, span.allocation)
+
+    def before_direct_free(self, allocation: Allocation, name: str) -> None:
+        """Check a free that waits for nothing, after which the driver may give the memory to anyone."""
+        with self._lock:
+            access = HostAccess(
+                self._host, allocation.region, True, name, here(), is_direct=True, is_free=True
+            )
+            self._checker.check_host(access, allocation)
+
+    def may_race(self, allocation: Allocation, write: bool) -> bool:
+        """Whether a write (or a read) of some of the allocation could race with a task."""
+        with self._lock:
+            return self._checker.host_may_race(self._host, allocation, write)
+
+    def expose(self, allocation: Allocation, holder: object = None) -> None:
+        """Note that pinned memory can be written past every hook, while `holder` lives or else for good."""
+        with self._lock:
+            self._checker.expose(allocation)
+        if holder is not None:
+            weakref.finalize(holder, Checker.conceal, allocation).atexit = False
+
+    def is_exposed(self, allocation: Allocation) -> bool:
+        return self._checker.is_exposed(allocation)
+
+    def spend(self, name: str, ns: int, nbytes: int = 0) -> None:
+        """Spend time on work such as a cast on the host."""
+        with self._lock:
+            start = self._host.now
+            self._host.now += ns
+            self._trace.add(HostStep("work", name, start, self._host.now, here(), nbytes))
+
+    def annotate(self, name: str, start: int) -> None:
+        """Mark the host's time from `start` until now as a range in the trace."""
+        with self._lock:
+            self._trace.add(HostStep("range", name, start, self._host.now, here()))

@@ -1,0 +1,114 @@
+"""The default schedule, whose times are the profile's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from heapq import heappop, heappush
+from math import inf
+
+from npurt.core.host import Host
+from npurt.core.tasks import NOT_YET, Gate, Task
+from npurt.scheduling.executor import Executor
+from npurt.scheduling.schedule import Schedule
+
+# Nothing can tell that a task ran late until the host looks, so due tasks are run in batches. This much
+# simulated time makes a batch, which bounds the memory that they hold meanwhile.
+_BATCH_NS = 200_000
+
+
+class Timed(Schedule):
+    """Tasks run when the profile says. An engine serves them in the order in which they became ready."""
+
+    def __init__(self, executor: Executor, host: Host, seed: int) -> None:
+        super().__init__(executor, host, seed)
+        # Each stream's first task: at the time when it may start or, once it has begun, when it ends.
+        # The task's id settles ties.
+        self._heap: list[tuple[int, int, Task]] = []
+        self._behind_gates: dict[Gate, list[Task]] = {}
+
+    def reached_head(self, task: Task) -> None:
+        time = task.stream.free_at
+        if task.submitted > time:
+            time = task.submitted
+        heappush(self._heap, (time, task.id, task))
+
+    def gate_opened(self, gate: Gate) -> None:
+        for task in self._behind_gates.pop(gate, ()):
+            time = max(gate.end, task.submitted, task.stream.free_at)
+            heappush(self._heap, (time, task.id, task))
+
+    def issued(self, task: Task) -> None:
+        if self._next_time() + _BATCH_NS < task.issued:
+            self._run(self.host.now)
+
+    def catch_up(self) -> None:
+        self._run(self.host.now)
+
+    def run_due_tasks(self) -> None:
+        if self.executor.running is None:
+            self.catch_up()
+
+    def force(self, task: Task) -> None:
+        if not task.done:
+            self._run(inf, task)
+        if not task.done:
+            raise self.executor.nothing_can_run(task)
+
+    def poll(self, task: Task) -> bool:
+        """Each false answer in a row costs twice the time of the last, so that a long wait takes few polls."""
+        if self.peek(task):
+            return True
+        repeats = self.count_false_poll(task).in_a_row - 1
+        if not repeats:
+            return False
+        if not self._heap:
+            raise self.executor.nothing_can_run(task)
+        host = self.host
+        cost = task.stream.device.profile.timing.query
+        later = min(host.now + (max(cost, 1) << min(repeats, 60)), self._next_time())
+        deadline = host.next_deadline()
+        # A deadline that had passed before this poll is one that the loop gives trio no chance to meet.
+        if deadline > host.now - cost:
+            later = min(later, deadline)
+        host.now = max(host.now, int(later))
+        return False
+
+    def first_end(self, tasks: Sequence[Task], limit: float) -> float:
+        if len(tasks) == 1 and not tasks[0].done:
+            self._run(limit, tasks[0])
+        while not any(task.done for task in tasks):
+            if not self._heap and limit == inf:
+                raise self.executor.nothing_can_run(tasks[0])
+            if self._next_time() > limit:
+                break
+            self._run(self._next_time())
+        return min([limit, *(task.end for task in tasks if task.done)])
+
+    def _next_time(self) -> float:
+        if not self._heap:
+            return inf
+        time, _, _ = self._heap[0]
+        return time
+
+    def _run(self, limit: float, target: Task | None = None) -> None:
+        """Take the steps that are due by `limit`, in order of time, and stop early once `target` is done."""
+        heap = self._heap
+        executor = self.executor
+        while heap and heap[0][0] <= limit:
+            time, _, task = heappop(heap)
+            if task.end == NOT_YET:
+                obstacle = task.obstacle()
+                if obstacle is not None:
+                    self._behind_gates.setdefault(obstacle, []).append(task)
+                    continue
+                if task.gate is not None:
+                    time = max(time, task.gate.end)
+                executor.begin(task, time)
+                if task.end > limit or (heap and heap[0][0] <= task.end):
+                    heappush(heap, (task.end, task.id, task))
+                    continue
+            if self._behind_gates:
+                self.gate_opened(task)
+            executor.complete(task)
+            if task is target:
+                break

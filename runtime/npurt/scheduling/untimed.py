@@ -1,0 +1,99 @@
+"""The schedules that choose an order first. Times follow from that order, so they predict nothing."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from npurt.core.host import Host
+from npurt.core.streams import Stream
+from npurt.core.tasks import Task
+from npurt.scheduling.executor import Executor
+from npurt.scheduling.schedule import Schedule
+
+_FALSE_POLLS_OF_A_STREAM = 32
+_CHANCE_OF_ANOTHER_TASK = 0.4
+
+
+class Untimed(Schedule):
+    def __init__(self, executor: Executor, host: Host, seed: int) -> None:
+        super().__init__(executor, host, seed)
+        self._heads: dict[Stream, Task] = {}
+        self._stream_polls: Counter[Stream] = Counter()
+
+    def reached_head(self, task: Task) -> None:
+        self._heads[task.stream] = task
+
+    def ready(self) -> list[Task]:
+        """The tasks that may run next."""
+        return [task for task in self._heads.values() if task.obstacle() is None]
+
+    def run(self, task: Task) -> None:
+        """Run a task that is ready."""
+        del self._heads[task.stream]
+        opened = 0 if task.gate is None else task.gate.end
+        self.executor.begin(task, max(task.submitted, task.stream.free_at, opened))
+        self.executor.complete(task)
+
+    def needed_first(self, task: Task, goal: Task) -> Task | None:
+        """The task that must run before an unfinished one can, or None if that is ready."""
+        obstacle = task.obstacle()
+        if obstacle is None or isinstance(obstacle, Task):
+            return obstacle
+        raise self.executor.nothing_can_run(goal)
+
+    def force(self, task: Task) -> None:
+        """Run the task, and only what it depends on."""
+        wanted = [task]
+        while wanted:
+            if wanted[-1].done:
+                wanted.pop()
+            elif (needed := self.needed_first(wanted[-1], task)) is not None:
+                wanted.append(needed)
+            else:
+                self.run(wanted.pop())
+
+    def poll(self, task: Task) -> bool:
+        """The first answer is false, and a repeat forces the work."""
+        if not self.peek(task):
+            is_repeat = self.count_false_poll(task).total > 1
+            # A loop that records a new event each time repeats no poll, but keeps asking about one stream.
+            self._stream_polls[task.stream] += 1
+            if is_repeat or self._stream_polls[task.stream] > _FALSE_POLLS_OF_A_STREAM:
+                self.force(task)
+                del self._stream_polls[task.stream]
+        return task.done
+
+    def first_end(self, tasks: Sequence[Task], limit: float) -> float:
+        self.force_all(tasks)
+        return min([limit, *(task.end for task in tasks)])
+
+
+class Lazy(Untimed):
+    """A task runs only when a wait forces it."""
+
+    def catch_up(self) -> None:
+        pass
+
+
+class Eager(Untimed):
+    """A task runs as soon as it is ready."""
+
+    def catch_up(self) -> None:
+        while ready := self.ready():
+            self.run(ready[0])
+
+
+class Shuffled(Untimed):
+    """Tasks run at random moments, in a random legal order."""
+
+    def catch_up(self) -> None:
+        while (ready := self.ready()) and self.random.random() < _CHANCE_OF_ANOTHER_TASK:
+            self.run(self.random.choice(ready))
+
+    def force(self, task: Task) -> None:
+        while not task.done:
+            ready = self.ready()
+            if not ready:
+                raise self.executor.nothing_can_run(task)
+            self.run(self.random.choice(ready))

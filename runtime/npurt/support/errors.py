@@ -1,0 +1,25 @@
+"""One exception class for each thing that a caller would handle differently."""
+
+
+class ConfigError(ValueError):
+    """An option, a profile or a setting is wrong. The message is one line that names the cause."""
+
+
+class OutOfMemoryError(RuntimeError):
+    """The simulated device has no room for an allocation."""
+
+
+class TaskError(RuntimeError):
+    """A task failed after the call that issued it had returned."""
+
+
+class DeadlockError(RuntimeError):
+    """A wait can never end."""
+
+
+class NotSimulatedError(NotImplementedError):
+    """The program asked for something that npusim does not simulate."""
+
+
+class NoDataError(RuntimeError):
+    """The program needed a value in a simulation that holds no bytes."""
