@@ -18,6 +18,7 @@ from npusim._native.operators import allocate, allocate_beside, run, runtime_of,
 from npusim._native.traits import check_writable, device_of, marked, names_of, traits_of
 from npusim._simulation.devices import META, DeviceLike, resolve
 from npusim._tensors import copying
+from npusim._tensors.platforms import assigns_numbers_from_host
 from npusim._tensors.storage import Array, Storage, View
 
 if TYPE_CHECKING:
@@ -197,6 +198,20 @@ def pin_memory(input: Tensor) -> Tensor:
     return copy_(_inherit(type(input)(Storage.for_layout(runtime, layout, HOST, True), layout), input), input)
 
 
+def assign_number(target: Tensor, value: Any) -> None:
+    """`x[index] = value`, for the view `x[index]`. PyTorch first puts the number in a 0-dim tensor."""
+    runtime, dtype = target.storage.runtime, target.layout.dtype
+    if device_of(target) < 0 or dtype.is_quantized:
+        fill_(target, value)
+    elif not assigns_numbers_from_host(runtime.profile):
+        # That tensor takes a block of the device's memory, which the kernel's workspace stands for.
+        _fill_with_number(target, value, workspace=dtype.itemsize)
+    elif target.layout.shape:
+        fill_(target, value)
+    else:
+        copy_(target, interop.wrap(type(target), kernels.from_scalar(number(value, "fill_"), dtype), dtype))
+
+
 def fill_(input: Tensor, value: Any) -> Tensor:
     check_writable(input)
     if is_tensor(value):
@@ -207,13 +222,18 @@ def fill_(input: Tensor, value: Any) -> Tensor:
         if device_of(value) != HOST or (device_of(input) == HOST and not input.is_quantized):
             return copy_(input, value)
         value = interop.launch_argument(value, input, "fill_")
+    return _fill_with_number(input, value)
+
+
+def _fill_with_number(input: Tensor, value: Any, workspace: int = 0) -> Tensor:
+    check_writable(input)
     value = number(value, "fill_")
     layout, quantizer = input.layout, traits_of(input).quantizer
     if quantizer is not None:
         return quantized.fill(input, quantizer, value)
     value = value.conjugate() if layout.conj else value
     element = scalar(kernels.from_scalar, -value if layout.neg else value, layout.dtype)
-    return run("fill_", partial(_fill, element), (), input)
+    return run("fill_", partial(_fill, element), (), input, workspace=workspace)
 
 
 def zero_(input: Tensor) -> Tensor:

@@ -25,7 +25,6 @@ from npusim._native.operators import (
     widened,
 )
 from npusim._native.traits import check_writable, device_of, marked, names_of
-from npusim._support import npu_options
 from npusim._tensors import copying
 from npusim._tensors.storage import Array
 
@@ -147,17 +146,11 @@ def apply(op: Elementwise, *operands: Any, out: Tensor | None = None, alpha: Num
             result,
             plan.layout.numel,
         )
-    if out is None and home.storage.private:
-        result = _in_format_of(home, result)
+    if out is None:
+        result = copying.in_format_of(home, result, type(result))
     if names is None:
         return result
     return marked(result, names=naming.unified(names, names_of(result)))
-
-
-def _in_format_of(operand: Tensor, result: Tensor) -> Tensor:
-    if not npu_options.config.allow_internal_format or operand.layout.shape != result.layout.shape:
-        return result
-    return copying.format_cast(result, operand.storage.format, type(result))
 
 
 def _constant(op: Elementwise, operand: Any, position: int, home: Tensor, common: dtypes.dtype) -> Array:

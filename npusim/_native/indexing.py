@@ -12,6 +12,7 @@ from npusim import _kernels as kernels
 from npusim._layout import Layout, contiguous
 from npusim._native import geometry, interop
 from npusim._native.arguments import NUMBER_TYPES, is_tensor
+from npusim._native.copies import assign_number
 from npusim._native.geometry import Axis, Move
 from npusim._native.operators import allocate_beside, runtime_of
 from npusim._native.traits import check_writable, device_of, traits_of
@@ -25,18 +26,6 @@ _BASIC = frozenset({int, slice, type(None), type(...)})
 
 
 def getitem(input: Tensor, key: Any) -> Tensor:
-    layout, storage = input.layout, input.storage
-    if layout.shape and input.traits is None and not storage.private:
-        # The two commonest keys take no more than one look-up.
-        size = layout.shape[0]
-        if type(key) is slice and key.step is None:
-            start, stop, _ = key.indices(size)
-            result = geometry.shortened(layout, 0, stop - start if stop > start else 0, 1)[0]
-            return type(input)(storage, result, input.offset + start * layout.strides[0])
-        if type(key) is int and 0 <= key < size:
-            return type(input)(
-                storage, geometry.without(layout, 0)[0], input.offset + key * layout.strides[0]
-            )
     parts = key if type(key) is tuple else (key,)
     if not _BASIC.issuperset(map(type, parts)):
         input, parts, arrays = _split(input, parts)
@@ -57,7 +46,10 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
             _scatter(input, parts, value)
             return
     target = getitem(input, parts[0] if len(parts) == 1 else parts)
-    if not is_tensor(value) or (not value.layout.shape and device_of(value) == HOST):
+    if not is_tensor(value):
+        assign_number(target, value)
+        return
+    if target.layout.shape and not value.layout.shape and device_of(value) == HOST:
         target.fill_(value)
         return
     while len(value.layout.shape) > len(target.layout.shape) and value.layout.shape[0] == 1:

@@ -1,4 +1,4 @@
-"""The one way in which operators and users' kernels run: at once on the host, or as a task on a device."""
+"""How the native operators and users' kernels run: at once on the host, or as a task on a device."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from npurt import COMPUTE, HOST, Command, Op, current_runtime, here
+from npurt import HOST, current_runtime
 from npusim import _kernels as kernels
-from npusim import acl_dtypes
 from npusim._layout import Layout, dtypes
 from npusim._native.arguments import check_tensor
 from npusim._native.traits import check_writable, device_of, marked, traits_of
 from npusim._simulation.devices import META, describe
-from npusim._tensors import copying
+from npusim._tensors import launching
+from npusim._tensors.launching import KernelPlan, Operand, Use, plan_kernel
 from npusim._tensors.storage import Array, Storage, View
 
 if TYPE_CHECKING:
-    from npurt import Profile, Runtime, Span
+    from npurt import Profile, Runtime
     from npusim._native.tensor import Tensor
 
 MAX_SECONDS = 10**9
@@ -52,11 +52,6 @@ def runtime_of(tensor: View) -> Runtime:
 
 def allocate_beside(tensor: Tensor, layout: Layout) -> Tensor:
     """A new tensor on the same device."""
-    runtime, device, nbytes = tensor.storage.runtime, tensor.storage.device, layout.extent
-    if device != HOST and nbytes:
-        # Finding the user's line costs time for each frame on the way, so operators take the short one.
-        storage = Storage(runtime, nbytes, device, False, runtime.memory.allocate(nbytes, device), layout)
-        return type(tensor)(storage, layout)
     return allocate(type(tensor), layout, device_of(tensor), runtime_of(tensor))
 
 
@@ -100,7 +95,7 @@ def values_of(array: Array, layout: Layout) -> Array:
 
 
 def compute(
-    name: str, function: Callable[..., Any], inputs: Sequence[Tensor], out: Tensor, flops: int = 0
+    name: str, function: Callable[..., Any], inputs: Sequence[Tensor], out: Tensor, flops: int | None = None
 ) -> Tensor:
     """Store `function` of the inputs' values in `out`. It must hold no tensor: see `run`."""
     return run(
@@ -136,21 +131,27 @@ def scalar(convert: Callable[[Any, dtypes.dtype], Array], value: Any, dtype: dty
     return _remembered(convert, value, dtype) if is_key else convert(value, dtype)
 
 
-def run(name: str, action: Action, inputs: Sequence[Tensor], out: Tensor, flops: int = 0) -> Tensor:
+def run(
+    name: str,
+    action: Action,
+    inputs: Sequence[Tensor],
+    out: Tensor,
+    flops: int | None = None,
+    workspace: int = 0,
+) -> Tensor:
     """Run an operator where `out` is, and return `out`. The inputs must be there too.
 
     The action must hold no tensor: as on hardware, a queued task keeps no block allocated.
     """
     if not out.layout.numel or (out.traits is not None and out.traits.meta):
         return out
-    layouts = [out.layout]
-    for tensor in inputs:
-        if tensor.traits is not None and tensor.traits.zero:
-            return run(name, action, list(map(materialized, inputs)), out, flops)
-        layouts.append(tensor.layout)
+    inputs = [materialized(tensor) for tensor in inputs]
     runtime, device = out.storage.runtime, out.storage.device
     if device != HOST:
-        _issue(runtime, device, _op(runtime.profile, name, flops, *layouts), action, inputs, (out,))
+        plan = _plan(
+            runtime.profile, name, flops, workspace, out.layout, *[tensor.layout for tensor in inputs]
+        )
+        launching.launch(runtime, device, plan, (*inputs, out), action)
         return out
     runtime = current_runtime()
     for tensor in inputs:
@@ -166,56 +167,15 @@ def run(name: str, action: Action, inputs: Sequence[Tensor], out: Tensor, flops:
     return out
 
 
-def _traffic(layouts: Iterable[Layout]) -> int:
-    """The bytes moved, counting an expanded operand once."""
-    return sum(min(layout.numel, layout.reach) * layout.itemsize for layout in layouts)
-
-
 @lru_cache(4096)
-def _op(profile: Profile, name: str, flops: int, *layouts: Layout) -> Op:
-    if profile.platform == "ascend":
-        for layout in layouts:
-            acl_dtypes.to_acl(layout.dtype)  # Raises for a dtype that Ascend's operators lack.
-    nbytes = _traffic(layouts)
-    return Op(name, COMPUTE, profile.timing.kernel_ns(nbytes, flops), nbytes)
+def _plan(
+    profile: Profile, name: str, flops: int | None, workspace: int, out: Layout, *inputs: Layout
+) -> KernelPlan:
+    return plan_kernel(profile, name, _operands(inputs, [out]), flops=flops, workspace=workspace)
 
 
-def _issue(
-    runtime: Runtime, device: int, op: Op, action: Action, reads: Sequence[View], writes: Sequence[View]
-) -> None:
-    read: tuple[Span, ...] = ()
-    written: tuple[Span, ...] = ()
-    arrays = []
-    for view in (*reads, *writes):
-        storage = view.storage
-        if storage.runtime is not runtime and storage.allocation is not None:
-            raise RuntimeError(f"{op.name} got tensors that belong to different simulations")
-        if storage.private:
-            return _issue_converted(runtime, device, op, action, reads, writes)
-        if runtime.data:
-            arrays.append(view.array())
-    for view in reads:
-        read += view.cached_spans or view.spans()
-    for view in writes:
-        written += view.cached_spans or view.spans()
-    command = Command(op, here(), read, written, action if runtime.data else None, tuple(arrays))
-    runtime.issuer.issue(command, runtime.host.current_stream(device))
-
-
-def _issue_converted(
-    runtime: Runtime, device: int, op: Op, action: Action, reads: Sequence[View], writes: Sequence[View]
-) -> None:
-    """Work on base-format copies: one for each storage, so that no write to a second view of it is lost."""
-    private = {view.storage: view for view in (*reads, *writes) if view.storage.private}
-    plain = {storage: copying.to_base_format(view) for storage, view in private.items()}
-
-    def converted(views: Sequence[View]) -> list[View]:
-        return [View(plain.get(view.storage, view).storage, view.layout, view.offset) for view in views]
-
-    _issue(runtime, device, op, action, converted(reads), converted(writes))
-    for view in writes:
-        if view.storage in plain:
-            copying.from_base_format(view, plain.pop(view.storage))
+def _operands(reads: Iterable[Layout], writes: Iterable[Layout]) -> list[Operand]:
+    return [Operand(layout, Use.READ) for layout in reads] + [Operand(layout, Use.WRITE) for layout in writes]
 
 
 def launch(
@@ -252,13 +212,17 @@ def launch(
         check_same_device(on_device)
     runtime = runtime_of(on_device[0]) if on_device else current_runtime()
     device = on_device[0].storage.device if on_device else runtime.host.current_device()
-    layouts = [tensor.layout for tensor in reads + writes]
-    action = partial(_call_kernel, fn, len(reads), [layout.dtype.numpy for layout in layouts])
-    nbytes = _traffic(layouts)
-    duration_ns = runtime.profile.timing.kernel_ns(nbytes, 0) if duration is None else round(duration * 1e9)
-    op = Op(getattr(fn, "__name__", "kernel"), COMPUTE, duration_ns, nbytes)
-    inputs = [materialized(tensor).adopted_by(runtime) for tensor in reads]
-    _issue(runtime, device, op, action, inputs, [tensor.adopted_by(runtime) for tensor in writes])
+    plan = plan_kernel(
+        runtime.profile,
+        getattr(fn, "__name__", "kernel"),
+        _operands([tensor.layout for tensor in reads], [tensor.layout for tensor in writes]),
+        flops=0,
+        duration_ns=None if duration is None else round(duration * 1e9),
+        takes_any_dtype=True,
+    )
+    action = partial(_call_kernel, fn, len(reads), [tensor.layout.dtype.numpy for tensor in reads + writes])
+    views = [materialized(tensor).adopted_by(runtime) for tensor in reads + writes]
+    launching.launch(runtime, device, plan, views, action, has_other_effects=True)
 
 
 def _check_launchable(tensor: Tensor) -> None:

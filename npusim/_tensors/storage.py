@@ -275,6 +275,14 @@ class View:
             self.cached_array = array
         return array
 
+    def for_kernel(self) -> Any:
+        """What a kernel's action is given for this view."""
+        return self.array()
+
+    def over(self, storage: Storage) -> View:
+        """The same view of another storage, for the same kind of kernel."""
+        return View(storage, self.layout, self.offset)
+
     def touch(self, write: bool, name: str) -> None:
         """Tell the checker that the host is about to read or write this view of host memory."""
         for span in self.spans():

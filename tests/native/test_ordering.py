@@ -200,8 +200,11 @@ def test_without_data_any_size_runs_and_races_are_still_found():
 def test_filling_with_a_host_scalar_tensor_does_not_wait(data):
     with npusim.Simulation(data=data) as sim:
         npusim.launch(lambda: None, duration=1.0)
-        npusim.empty(2, device="npu")[0] = npusim.tensor(1.0)
+        npusim.empty(2, device="npu")[:1] = npusim.tensor(1.0)
         assert sim.now < 1
+        # A single element has the scalar's own shape, so PyTorch copies to it, and that blocks.
+        npusim.empty(2, device="npu")[0] = npusim.tensor(1.0)
+        assert sim.now > 1
 
 
 @pytest.mark.parametrize(

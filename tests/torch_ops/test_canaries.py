@@ -98,14 +98,3 @@ def test_the_engine_asks_the_guard_before_a_nodes_first_hook(sim):
     result.register_hook(lambda _: at_hook.append(asked[-1]))
     result.sum().backward()
     assert at_hook == [result.grad_fn]
-
-
-def test_the_operators_named_in_our_tables_exist(sim):
-    from npusim.torch._compat import private
-    from npusim.torch._ops import cost, cpu_kernels, indexing, operator
-
-    known = private.all_operator_names()
-    known = {*known, *(name.partition(".")[0] for name in known)}
-    tables = indexing.INDEXED, cpu_kernels.SUBSTITUTES, operator._UNDECLARED_WRITES, operator._WAITED_FOR
-    named = {name for table in tables for name in table} | {f"aten::{name}" for name in cost._FLOPS}
-    assert named - known <= {"aten::cholesky"}  # which PyTorch 2.14 dropped

@@ -4,16 +4,16 @@ from npusim._tensors.copying.conversion import (
     clone,
     clone_preserving_strides,
     convert,
-    destination,
     format_cast,
+    in_format_of,
     read_scalar,
     upload_scalar,
 )
 from npusim._tensors.copying.planner import copy, copy_ignoring_overlaps
 from npusim._tensors.copying.private_formats import (
     empty_with_format,
-    from_base_format,
     get_format,
+    in_base_formats,
     storage_for_view,
     to_base_format,
 )
@@ -26,11 +26,11 @@ __all__ = [
     "convert",
     "copy",
     "copy_ignoring_overlaps",
-    "destination",
     "empty_with_format",
     "format_cast",
-    "from_base_format",
     "get_format",
+    "in_base_formats",
+    "in_format_of",
     "read_scalar",
     "storage_for_view",
     "to_base_format",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from npurt import HOST, current_runtime
 from npusim import _kernels as kernels
 from npusim._layout import Layout, MemoryFormat, contiguous, dtypes, like, overlap, suggest_memory_format
+from npusim._support import npu_options
 from npusim._support.warning import warn_once
 from npusim._tensors.copying.planner import copy
 from npusim._tensors.copying.private_formats import cast_storage
@@ -21,7 +22,7 @@ V = TypeVar("V", bound=View)
 PRESERVE = MemoryFormat.PRESERVE
 
 
-def destination(
+def _destination(
     runtime: Runtime,
     src: Layout,
     src_device: int,
@@ -66,8 +67,12 @@ def convert(
     force: bool = False,
     dtype_only: bool = False,
     make: Callable[[Storage, Layout], V] = View,  # type: ignore[assignment]
+    host_memory: Callable[[Layout, bool], Storage] | None = None,
 ) -> V:
-    """`Tensor.to`. Returns `src` itself if it is as asked for, unless `force` is set."""
+    """`Tensor.to`. Returns `src` itself if it is as asked for, unless `force` is set.
+
+    A front end that must own a result on the host gives `host_memory`, which is told whether to pin it.
+    """
     storage = src.storage
     if (
         device == storage.device
@@ -77,12 +82,16 @@ def convert(
     ):
         return src
     runtime = current_runtime() if storage.device == HOST else storage.runtime
-    layout, pinned = destination(
+    layout, pinned = _destination(
         runtime, src.layout, storage.device, device, dtype, memory_format, non_blocking, dtype_only
     )
     # PyTorch applies the lazy bits of a source where it lies, before it moves or casts the values.
     plain = clone(src) if src.layout.conj or src.layout.neg else src
-    result = make(_allocate_for(storage, runtime, layout, device, pinned), layout)
+    if device == HOST and host_memory is not None:
+        memory = host_memory(layout, pinned)
+    else:
+        memory = _allocate_for(storage, runtime, layout, device, pinned)
+    result = make(memory, layout)
     copy(result, plain, non_blocking)
     return result
 
@@ -132,6 +141,18 @@ def format_cast(
     if as_format(format).is_private and not (storage.private or fills_storage or storage.device == HOST):
         view = clone(view, MemoryFormat.CONTIGUOUS, make)
     return cast_storage(view, format, make)
+
+
+def in_format_of(
+    operand: View,
+    result: V,
+    make: Callable[..., V] = View,  # type: ignore[assignment]
+) -> V:
+    """An elementwise result, in its first operand's private format if `allow_internal_format` asks for that."""
+    keeps_format = operand.storage.private and npu_options.config.allow_internal_format
+    if keeps_format and operand.layout.shape == result.layout.shape:
+        return format_cast(result, operand.storage.format, make)
+    return result
 
 
 def read_scalar(view: View) -> complex:

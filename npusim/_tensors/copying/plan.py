@@ -22,8 +22,8 @@ from npurt import COMPUTE, Command, Op, here
 from npusim._kernels import CopyKernel, can_be_undefined, copy_kernel
 from npusim._layout import Layout
 from npusim._layout.lowering import Lowering, lower
+from npusim._tensors.platforms import check_dtypes
 from npusim._tensors.storage import Array, Storage, View
-from npusim.acl_dtypes import to_acl
 
 if TYPE_CHECKING:
     from npurt import Profile, Runtime, Stream
@@ -129,9 +129,7 @@ class DeviceOperator:
         self.name = name
         self.elements = elements
         dst, src = elements.dst, elements.src
-        if profile.copy.needs_acl_dtypes:
-            to_acl(dst.dtype)
-            to_acl(src.dtype)
+        check_dtypes(profile, (dst.dtype, src.dtype))
         traffic = dst.nbytes + min(src.nbytes, src.reach * src.itemsize)
         self.duration_ns = profile.timing.kernel_ns(traffic, 0)
         self.fixed = self._op(Lowering.RESHAPE) if src.contiguous or elements.aligned else None

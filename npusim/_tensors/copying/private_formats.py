@@ -5,7 +5,8 @@ A conversion is a device task over a whole storage, whichever part of it the ten
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -20,8 +21,8 @@ from npusim._support.warning import warn_once
 from npusim._tensors.copying.local import PeerCopy, memcpy_op
 from npusim._tensors.copying.plan import Elements, Plan, issue, shared_runtime
 from npusim._tensors.copying.transfers import plan_transfer
+from npusim._tensors.platforms import check_dtypes
 from npusim._tensors.storage import Array, Place, Storage, View, place
-from npusim.acl_dtypes import to_acl
 from npusim.formats import Descriptor, Format, as_format, inference, packing
 
 if TYPE_CHECKING:
@@ -77,8 +78,7 @@ def cast_storage(
         raise RuntimeError(
             f"unsupported cast from {old.format.name} to {format.name}: go through a base format"
         )
-    if storage.runtime.profile.copy.needs_acl_dtypes:
-        to_acl(view.layout.dtype)
+    check_dtypes(storage.runtime.profile, [view.layout.dtype])
     base = old.base if storage.private else view.layout.resolved()
     new = inference.describe(base, format) if format.is_private else Descriptor(base, format, base.shape)
     result = Storage.with_format(storage.runtime, new, storage.device)
@@ -94,6 +94,23 @@ def to_base_format(view: View) -> View:
 def from_base_format(view: View, plain: View) -> None:
     """Write back the result of `to_base_format(view)`."""
     _convert(view.storage, plain.storage)
+
+
+@contextmanager
+def in_base_formats(views: Sequence[View], written: Sequence[int] = ()) -> Iterator[list[View]]:
+    """The views as an operator can take them. Those at the positions `written` are converted back afterwards.
+
+    Each private storage gets one copy, so that no write through a second view of it is lost.
+    """
+    copies: dict[Storage, Storage] = {}
+    for view in views:
+        if view.storage.private and view.storage not in copies:
+            copies[view.storage] = to_base_format(view).storage
+    yield [view.over(copies[view.storage]) if view.storage in copies else view for view in views]
+    for position in written:
+        storage = views[position].storage
+        if storage in copies:
+            _convert(storage, copies.pop(storage))
 
 
 def storage_for_view(view: View, shape: Shape, in_place: bool = False) -> Storage:

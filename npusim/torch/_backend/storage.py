@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from npurt import NoDataError, current_runtime
+from npurt import NoDataError, Span, current_runtime
 from npusim._layout import Layout, contiguous, dtypes, strided
 from npusim._tensors import copying
 from npusim._tensors.storage import Array, Storage, View
@@ -85,20 +85,20 @@ def simulated(storage: torch.UntypedStorage) -> Storage:
     return memory
 
 
-def view_of(tensor: torch.Tensor) -> View:
+def view_of(tensor: torch.Tensor) -> AliasedView:
     """A device tensor as the copy planner describes it."""
     memory, layout, offset = simulated(tensor.untyped_storage()), layout_of(tensor), tensor.storage_offset()
     # Sharding libraries resize a storage to nothing while its tensors keep their shapes.
     layout.check_bounds(int(offset), memory.logical_nbytes)
-    return View(memory, layout, int(offset))
+    return AliasedView(memory, layout, int(offset))
 
 
 def allocation_of(tensor: torch.Tensor) -> Allocation | None:
     return simulated(tensor.untyped_storage()).allocation
 
 
-class Operand:
-    """What a kernel needs to know of one layout at one address. It outlives the blocks that come and go there.
+class Placed:
+    """What is known of one layout at one address. It outlives the blocks that come and go there.
 
     `template` is a device tensor at this address that owns nothing.
     """
@@ -107,20 +107,45 @@ class Operand:
 
     def __init__(self, view: View) -> None:
         self.layout = view.layout
-        # Not the view's span, which for a private format is the whole block and wrong for the next one here.
         self.region = view.layout.region_at(view.address)
         self.alias = alias_of(view) if view.storage.has_data else None
         self.template: torch.Tensor | None = None
 
 
-def operand_of(view: View) -> Operand:
-    """The operand for a view that has elements. It is cached with the segment that it lies in."""
+def placed(view: View) -> Placed:
+    """For a view that has elements, in a base format. It is cached with the segment that it lies in."""
     assert view.storage.allocation is not None
-    cached, key = view.storage.allocation.mapping.cache, (view.address, view.layout)
-    if len(cached) >= CACHED_OPERANDS:
-        cached.clear()
-    operand: Operand = cached.get(key) or cached.setdefault(key, Operand(view))
-    return operand
+    cache = view.storage.allocation.mapping.cache
+    key = view.address, view.layout
+    found: Placed | None = cache.get(key)
+    if found is None:
+        if len(cache) >= CACHED_OPERANDS:
+            cache.clear()
+        found = cache[key] = Placed(view)
+    return found
+
+
+class AliasedView(View):
+    """A view of device memory that reaches its kernel as an alias. See Note [Two storages]."""
+
+    __slots__ = ("placed",)
+
+    def __init__(
+        self, storage: Storage, layout: Layout, offset: int = 0, known: Placed | None = None
+    ) -> None:
+        """`known` is `placed(self)`, if the caller has it."""
+        View.__init__(self, storage, layout, offset)
+        self.placed = known
+        if known is not None and storage.allocation is not None:
+            self.cached_spans = (Span(storage.allocation, known.region),)
+
+    def for_kernel(self) -> torch.Tensor | None:
+        if not self.layout.numel:
+            return empty_alias(self.layout)
+        return (self.placed or placed(self)).alias
+
+    def over(self, storage: Storage) -> AliasedView:
+        return AliasedView(storage, self.layout, self.offset)
 
 
 def alias_of(view: View) -> torch.Tensor:
@@ -145,29 +170,31 @@ def empty_alias(layout: Layout) -> torch.Tensor:
 
 def allocate(runtime: Runtime, layout: Layout, index: int) -> torch.Tensor:
     """An uninitialised tensor from the pool of a device's current stream."""
-    if layout.numel:
-        return allocate_operand(runtime, layout, index)[0]
-    return tensor_of(View(Storage.for_layout(runtime, layout, index), layout))
+    return new_tensor(allocate_view(runtime, layout, index))
 
 
-def allocate_operand(
-    runtime: Runtime, layout: Layout, index: int
-) -> tuple[torch.Tensor, Allocation, Operand]:
-    """As `allocate`, for a layout that has elements, and with all that a kernel needs to write to it."""
-    allocation = runtime.memory.allocate(layout.extent, index)
-    memory = Storage(runtime, layout.extent, index, False, allocation, layout)
-    operand = allocation.mapping.cache.get((allocation.address, layout)) or operand_of(View(memory, layout))
-    template = operand.template
-    if template is None:
-        template = _tensor_on(private.storage_at(allocation.address, device(index), layout.extent), layout, 0)
+def allocate_view(runtime: Runtime, layout: Layout, index: int) -> AliasedView:
+    memory = Storage.for_layout(runtime, layout, index)
+    allocation = memory.allocation
+    known = None if allocation is None else allocation.mapping.cache.get((allocation.address, layout))
+    return AliasedView(memory, layout, 0, known)
+
+
+def new_tensor(view: AliasedView) -> torch.Tensor:
+    """As `tensor_of`, but quicker, for a storage that was just made for this view."""
+    layout = view.layout
+    if not layout.numel or view.storage.private:
+        return tensor_of(view)
+    known = view.placed or placed(view)
+    if known.template is None:
         if not _survives_dlpack(layout):
-            template.untyped_storage().simulated = memory  # type: ignore[attr-defined]
-            return template, allocation, operand
-        operand.template = template
+            return tensor_of(view)
+        held = private.storage_at(view.address, device(view.storage.device), layout.extent)
+        known.template = _tensor_on(held, layout, 0)
     # The round trip is the one cheap way to a tensor with a storage of its own: a third of the cost of set_.
-    tensor = from_dlpack(to_dlpack(template))
-    tensor.untyped_storage().simulated = memory  # type: ignore[attr-defined]
-    return tensor, allocation, operand
+    tensor = from_dlpack(to_dlpack(known.template))
+    tensor.untyped_storage().simulated = view.storage  # type: ignore[attr-defined]
+    return tensor
 
 
 @lru_cache(CACHED_OPERANDS)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import cast
 
 import torch
 
-from npurt import HOST, Runtime, current_runtime
+from npurt import HOST, current_runtime
 from npusim._layout import Layout, MemoryFormat, like
 from npusim._tensors import copying
 from npusim._tensors.storage import Storage, View
@@ -41,12 +42,13 @@ def copy_(dst: torch.Tensor, src: torch.Tensor, non_blocking: bool = False) -> t
     if src.is_meta:
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
     if not dst.is_meta:
-        _copy(dst, view_of(dst), view_of(src), non_blocking)
+        source = view_of(src)
+        copying.copy(view_of(dst), source, non_blocking)
+        _pass_on_missing_values(dst, source)
     return dst
 
 
-def _copy(dst: torch.Tensor, target: View, source: View, non_blocking: bool) -> None:
-    copying.copy(target, source, non_blocking)
+def _pass_on_missing_values(dst: torch.Tensor, source: View) -> None:
     if not source.storage.has_data and dst.is_cpu:
         pinned.lose_values(dst)
 
@@ -76,35 +78,36 @@ def to_copy(
         index = storage.index_of(device)
     else:
         return _empty_on(like(storage.layout_of(src), new_dtype, new_format), device)
+    on_host: list[torch.Tensor] = []
+
+    def host_memory(layout: Layout, wants_pinned: bool) -> Storage:
+        if wants_pinned or pin_memory:
+            on_host.append(pinned.empty(layout.shape, layout.strides, storage.torch_dtype(layout.dtype)))
+        else:
+            on_host.append(_empty_on(layout, torch.device("cpu")))
+        return view_of(on_host[0]).storage
+
     source = view_of(src)
-    dtype_only = device is None and layout is None
-    new_layout, in_pinned = copying.destination(
-        runtime, source.layout, source.storage.device, index, new_dtype, new_format, non_blocking, dtype_only
+    result = copying.convert(
+        source,
+        index,
+        new_dtype,
+        memory_format=new_format,
+        non_blocking=non_blocking,
+        force=True,
+        dtype_only=device is None and layout is None,
+        make=storage.AliasedView,
+        host_memory=host_memory,
     )
     if index != HOST:
-        return _copied_to_device(source, runtime, new_layout, index, non_blocking)
-    if in_pinned or pin_memory:
-        result = pinned.empty(new_layout.shape, new_layout.strides, storage.torch_dtype(new_dtype))
-    else:
-        result = _empty_on(new_layout, torch.device("cpu"))
-    _copy(result, view_of(result), source, non_blocking)
-    return result
+        return storage.new_tensor(cast(storage.AliasedView, result))
+    _pass_on_missing_values(on_host[0], source)
+    return on_host[0]
 
 
 def clone(src: torch.Tensor, *, memory_format: torch.memory_format | None = None) -> torch.Tensor:
-    source = storage.view_of(src)
-    layout = like(
-        source.layout, source.layout.dtype, simulated_format(memory_format or torch.preserve_format)
-    )
-    return _copied_to_device(source, source.storage.runtime, layout, source.storage.device, False)
-
-
-def _copied_to_device(
-    source: View, runtime: Runtime, layout: Layout, index: int, non_blocking: bool
-) -> torch.Tensor:
-    result = storage.allocate(runtime, layout, index)
-    copying.copy(View(storage.simulated(result.untyped_storage()), layout), source, non_blocking)
-    return result
+    wanted = simulated_format(memory_format or torch.preserve_format)
+    return storage.new_tensor(copying.clone(storage.view_of(src), wanted, storage.AliasedView))
 
 
 def _empty_on(layout: Layout, device: torch.device) -> torch.Tensor:

@@ -7,6 +7,7 @@ behaviour of each. Importing this module raises `ConfigError` if the installed t
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
@@ -130,3 +131,39 @@ WATCH_KEYS = _KeySet(WATCH_KEY)
 keys_of = _need("_C._dispatch_keys")
 unwatched: Callable[[], Any] = partial(_need("_C._ExcludeDispatchKeyGuard"), WATCH_KEYS)
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+
+
+# Custom operators and autograd functions
+_fake_kernels = _need("_library.simple_registry.singleton")
+_with_fake_context = _need("_library.fake_impl.set_ctx_getter")
+
+
+def fake_kernel_asks_for_size(name: str, args: Any, options: Any) -> bool:
+    """Whether an operator's fake kernel asks `torch.library.get_ctx()` for a size that depends on values."""
+    kernel = _fake_kernels.find(name).fake_impl.kernel
+    asked = []
+
+    def context() -> Any:
+        asked.append(True)
+        raise NotImplementedError
+
+    if kernel is not None:
+        with suppress(Exception), _with_fake_context(context):
+            kernel.func(*args, **options)
+    return bool(asked)
+
+
+def is_plain_autograd(tensor: torch.Tensor) -> bool:
+    """Whether only reverse-mode autograd sees a call on the tensor: no transform, tracer, mode or subclass."""
+    return not (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or torch.autograd.forward_ad._current_level >= 0
+        or keys_of(tensor).has(Key.Python)
+    )
+
+
+def name_node(function: Any, name: str) -> None:
+    """Name the nodes of an `autograd.Function`."""
+    function._backward_cls.__name__ = name

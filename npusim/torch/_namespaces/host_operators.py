@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import cache
+from collections.abc import Callable, Iterator
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from npurt import Span, current_runtime
+from npusim._tensors.indexed import Selection, selected_region
+from npusim._tensors.launching import Use
 from npusim.torch._backend import pinned, transfers
 from npusim.torch._compat import private as dispatcher
 from npusim.torch._namespaces import devices, private
 from npusim.torch._namespaces.tracing import call_for_program, untraced
-from npusim.torch._ops import immediate, indexing
+from npusim.torch._ops import immediate
+from npusim.torch._ops.operator import Operator, operator
+from npusim.torch._ops.spec import Arguments
 
-# Operators that look at an argument's shape and never at its values, though their schema cannot say so.
-_SHAPE_ONLY = """
-    _has_same_storage_numel _new_zeros_with_same_feature_meta _unsafe_view empty_like full_like is_pinned
-    is_same_size is_set_to new_empty new_empty_strided new_full new_ones new_zeros ones_like rand_like
-    randint_like randn_like record_stream unsafe_split unsafe_split_with_sizes zeros_like
-"""
-# Operators that leave all the work to an indexed one, which says better what is touched.
-_DELEGATING = "embedding index_put_"
 _RESIZING = ("resize_", "resize_as_")
-_OVERWRITING = ("copy_", "fill_", "zero_")
+# Their results have no values if their sources have none, which the `copy_` within them sees to.
 _COPYING = ("clone", "_to_copy", "_pin_memory")
 
 
-class _Effects(NamedTuple):
-    """`arguments` are those whose values an operator touches: position, name, and whether it writes."""
-
-    name: str
-    arguments: tuple[tuple[int, str, bool], ...]
-    needs_values: bool
+class _Operand(NamedTuple):
+    tensor: torch.Tensor
+    use: Use
 
 
 @untraced
@@ -57,12 +50,12 @@ def read_values(tensor: torch.Tensor, name: str) -> None:
 
 def watch(keys: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Report what an operator touches, and run it."""
-    effects = _effects(op)
     keys = keys.remove(dispatcher.WATCH_KEY)
-    if effects is None or _involves_device(args, kwargs):
+    known = _operator_of(op)
+    if known is None or _involves_device(args, kwargs):
         # The operators that this one calls come here in their turn, and the copy planner checks a transfer.
         return call_for_program(private.builtin_redispatch(op), keys, *args, **kwargs)
-    name = effects.name
+    name = known.base.partition("::")[2]
     if name in _RESIZING:
         return _resize(op, *args, **kwargs)
     if isinstance(out := kwargs.get("out"), torch.Tensor) and not out.numel() and pinned.is_watched(out):
@@ -70,87 +63,72 @@ def watch(keys: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
         result = op(*args, **{**kwargs, "out": out.new_empty(0)})
         return out.resize_(result.shape).copy_(result)
 
+    named = known.named(args, kwargs)
+    uses = known.uses(named)
     operands = [
-        (tensor, write)
-        for position, argument, write in effects.arguments
-        for tensor in _tensors(args[position] if position < len(args) else kwargs.get(argument))
+        _Operand(tensor, uses[argument]) for argument, value in named.items() for tensor in _tensors(value)
     ]
-    _report(name, operands, args)
-    if any(pinned.is_valueless(tensor) for tensor, _ in operands[name in _OVERWRITING :]):
+    _report(known, name, named, operands)
+    if any(operand.use.reads and pinned.is_valueless(operand.tensor) for operand in operands):
         if name in _COPYING:
             return op.redispatch(keys, *args, **kwargs)
-        return _run_without_values(op, effects, operands, args, kwargs)
-    if name in _OVERWRITING and pinned.is_valueless(args[0]):
-        pinned.regain_values(args[0])
+        if known.needs_values(named):
+            raise immediate.no_data(name.replace("_local_scalar_dense", "item()"))
+        return _run_without_values(op, name, operands, args, kwargs)
+    for operand in operands:
+        if operand.use is Use.WRITE and pinned.is_valueless(operand.tensor):
+            pinned.regain_values(operand.tensor)
     with dispatcher.unwatched():
         return call_for_program(private.builtin_call(op), *args, **kwargs)
 
 
+@cache
+def _operator_of(op: Any) -> Operator | None:
+    """None for an operator that touches no values itself."""
+    known = operator(op.name())
+    if known.base.partition("::")[2] in _RESIZING:
+        return known
+    if known.spec.leaves_values_to_others or op.is_view or torch.Tag.inplace_view in op.tags:
+        return None
+    return known
+
+
 @untraced
-def _report(name: str, operands: list[tuple[torch.Tensor, bool]], args: tuple[Any, ...]) -> None:
-    if name == "copy_" and args[0].is_set_to(args[1]):
+def _report(known: Operator, name: str, named: Arguments, operands: list[_Operand]) -> None:
+    if name == "copy_" and named["self"].is_set_to(named["src"]):
         return
-    if f"aten::{name}" in indexing.INDEXED:
-        _touch_indexed(*operands[0], name, args)
-        operands = operands[1:]
-    for tensor, write in operands:
-        touch(tensor, write, name)
+    if known.spec.select is not None:
+        indexed, *operands = operands
+        _touch_indexed(indexed, name, partial(known.spec.select, named))
+    for tensor, use in operands:
+        if use is not Use.SHAPE_ONLY:
+            touch(tensor, use.writes, name)
 
 
 def _run_without_values(
-    op: Any,
-    effects: _Effects,
-    operands: list[tuple[torch.Tensor, bool]],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    op: Any, name: str, operands: list[_Operand], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Whatever is computed from no values has none. A copy moves no bytes, so offloading works at any size."""
-    if effects.needs_values:
-        raise immediate.no_data(effects.name.replace("_local_scalar_dense", "item()"))
-    if effects.name == "copy_" and not (torch.is_grad_enabled() and args[1].requires_grad):
+    if name == "copy_" and not (torch.is_grad_enabled() and args[1].requires_grad):
         result = args[0]
     else:
         with dispatcher.unwatched():
             result = op(*args, **kwargs)
-    for tensor in (*_tensors(result), *(tensor for tensor, write in operands if write)):
+    for tensor in (*_tensors(result), *(tensor for tensor, use in operands if use.writes)):
         pinned.lose_values(tensor)
     return result
 
 
-def _touch_indexed(tensor: torch.Tensor, write: bool, name: str, args: tuple[Any, ...]) -> None:
+def _touch_indexed(operand: _Operand, name: str, select: Callable[[], Selection]) -> None:
     """The host may use some rows of a table while copies fill others."""
+    write = operand.use.writes
     with dispatcher.plain_dispatch(), dispatcher.no_torch_function():
-        view = transfers.view_of(tensor)
+        view = transfers.view_of(operand.tensor)
         host_work = view.storage.runtime.host_work
         for allocation, region in view.spans():
-            if tensor.dim() and host_work.may_race(allocation, write):
-                dim, index = (args[1], args[2]) if isinstance(args[1], int) else (0, args[1])
-                region = indexing.touched(f"aten::{name}", view.layout, region.start, dim, index)
+            if view.layout.numel > 1 and host_work.may_race(allocation, write):
+                region = selected_region(view.layout, region.start, select())
             host_work.access(Span(allocation, region), write, name)
-
-
-@cache
-def _effects(op: Any) -> _Effects | None:
-    """None for an operator that touches no values itself."""
-    schema = private.schema_of(op)
-    namespace, _, name = schema.name.partition("::")
-    if name in _RESIZING:
-        return _Effects(name, (), False)
-    if namespace == "aten" and name in (*_SHAPE_ONLY.split(), *_DELEGATING.split()):
-        return None
-    if op.is_view or torch.Tag.inplace_view in op.tags:
-        return None
-    arguments = [
-        (position, argument.name, argument.alias_info is not None and argument.alias_info.is_write)
-        for position, argument in enumerate(schema.arguments)
-        if "Tensor" in str(argument.type)
-    ]
-    if namespace == "c10d" and name.endswith("_") and name != "broadcast_":
-        # A collective leaves its result in its first argument, and does not declare so. A broadcast's root reads.
-        arguments[0] = (*arguments[0][:2], True)
-    # Indexing has this tag for the sake of masks.
-    shaped_by_values = torch.Tag.dynamic_output_shape in op.tags and name != "index"
-    return _Effects(name, tuple(arguments), shaped_by_values or torch.Tag.data_dependent_output in op.tags)
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

@@ -1,68 +1,50 @@
-"""One pass over a call's arguments gives its signature, its spans, and the arguments of the CPU's kernel."""
+"""One pass over a call's arguments gives its signature, its views, and the rest of the CPU's arguments."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from npurt import Span
+from npurt import Runtime
+from npusim._tensors.storage import View
 from npusim.torch._backend import generators, storage
+from npusim.torch._backend.storage import AliasedView
 from npusim.torch._compat import private
+from npusim.torch._ops.operator import Operator
 
-if TYPE_CHECKING:
-    from npurt import Runtime
-    from npusim.torch._ops.operator import Operator
-
-_Tensor, _Parameter = torch.Tensor, torch.nn.Parameter
+_ORDINARY_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _PLAIN = frozenset({type(None), bool, str, torch.dtype, torch.memory_format, torch.layout, torch.device})
-_BUILT_IN = _PLAIN | {int, float, list}
+# Every dtype holds the numbers from 0 up to this one.
+_NEVER_OVERFLOWS = 128
 
 
 def gather(
-    arguments: Iterable[Any], runtime: Runtime, operator: Operator, signature: list[Any], spans: list[Span]
+    arguments: Iterable[Any], runtime: Runtime, operator: Operator, signature: list[Any], views: list[View]
 ) -> list[Any]:
-    """Return the arguments with aliases in place of device tensors, and add to `signature` and `spans`.
+    """Add the arguments to `signature`, and a view of each device tensor to `views`.
 
-    Calls with equal signatures share a plan. Numbers that cannot change a shape count only by type and rough size,
-    since an optimizer's change at every step. There is one span for each device tensor that has elements.
+    Returns the arguments with None in place of those tensors. Calls with equal signatures share a plan.
     """
     values = []
-    loose = operator.shaped_by_tensors
     for value in arguments:
         kind = type(value)
-        if kind is _Tensor or kind is _Parameter or (kind not in _BUILT_IN and _is_quiet_subclass(value)):
-            memory = getattr(value.untyped_storage(), "simulated", None)
-            if memory is None or memory.runtime is not runtime or (allocation := memory.allocation) is None:
-                values.append(_unusual_tensor(value, signature, spans))
-                continue
-            key: tuple[Any, ...] = value.data_ptr(), value.size(), value.stride(), value.dtype
-            if operator.sees_lazy_bits and (value.is_conj() or value.is_neg()):
-                key += value.is_conj(), value.is_neg()
-            operand = allocation.mapping.cache.get(key)
-            if operand is None:
-                if not value.numel():
-                    values.append(_unusual_tensor(value, signature, spans))
-                    continue
-                operand = allocation.mapping.cache[key] = storage.operand_of(storage.view_of(value))
-            signature += operand.layout, memory.place
-            spans.append(Span(allocation, operand.region))
-            value = operand.alias
+        if kind in _ORDINARY_TENSORS:
+            value = _gather_tensor(value, runtime, operator, signature, views)
         elif kind in _PLAIN:
             signature += kind, value
-        elif kind is int:
-            signature += kind, (0 <= value < 128 or _magnitude(value)) if loose else value
-        elif kind is float:
-            signature += kind, (0.0 <= value < 128.0 or _magnitude(value)) if loose else repr(value)
+        elif kind is int or kind is float:
+            # An optimizer's numbers change at every step, and must not need a new plan each time.
+            signature += kind, _magnitude(value) if operator.shaped_by_tensors else repr(value)
         elif kind is list:
             signature += kind, len(value)
-            value = gather(value, runtime, operator, signature, spans)
-        elif isinstance(value, _Tensor):
+            value = gather(value, runtime, operator, signature, views)
+        elif isinstance(value, torch.Tensor):
             # A subclass must not see our questions as calls by the program.
             with private.no_torch_function():
-                (value,) = gather((value,), runtime, operator, signature, spans)
+                value = _gather_tensor(value, runtime, operator, signature, views)
         elif isinstance(value, torch.Generator):
             signature += torch.Generator, generators.original(value).device
         else:
@@ -71,22 +53,39 @@ def gather(
     return values
 
 
-def _is_quiet_subclass(value: object) -> bool:
-    return isinstance(value, _Tensor) and not torch.overrides.has_torch_function_unary(value)
+def _gather_tensor(
+    tensor: torch.Tensor, runtime: Runtime, operator: Operator, signature: list[Any], views: list[View]
+) -> torch.Tensor | None:
+    memory = getattr(tensor.untyped_storage(), "simulated", None)
+    if memory is None and not storage.is_simulated(tensor.device):
+        signature += storage.layout_of(tensor), tensor.device
+        # Hardware takes the value at the call, so later changes must not reach the task.
+        return tensor.clone()
+    if memory is None or memory.runtime is not runtime or memory.allocation is None or memory.private:
+        view = storage.view_of(tensor)
+    else:
+        # The same shapes come back at the same addresses at every step, so each is described only once.
+        key: tuple[Any, ...] = tensor.data_ptr(), tensor.size(), tensor.stride(), tensor.dtype
+        if operator.sees_lazy_bits:
+            key += tensor.is_conj(), tensor.is_neg()
+        cache = memory.allocation.mapping.cache
+        known = cache.get(key)
+        if known is not None:
+            view = AliasedView(memory, known.layout, tensor.storage_offset(), known)  # type: ignore[arg-type]
+        else:
+            view = storage.view_of(tensor)
+            if view.layout.numel:
+                cache[key] = storage.placed(view)
+    signature += view.layout, view.storage.place
+    views.append(view)
+    return None
 
 
 def _magnitude(number: float) -> object:
     """Enough of a number to tell whether it overflows a dtype, which is an error at the call."""
-    return (number < 0, math.frexp(number)[1]) if math.isfinite(number) else repr(number)
-
-
-def _unusual_tensor(tensor: torch.Tensor, signature: list[Any], spans: list[Span]) -> torch.Tensor | None:
-    """A tensor that is on the host, or empty, or not yet in this simulation."""
-    if not storage.is_simulated(tensor.device):
-        signature += storage.layout_of(tensor), tensor.device
-        # Hardware takes the value at the call, so later changes must not reach the task.
-        return tensor.clone()
-    view = storage.view_of(tensor)
-    signature += view.layout, view.storage.place
-    spans += view.spans()
-    return storage.alias_of(view) if view.storage.has_data and not view.storage.private else None
+    if 0 <= number < _NEVER_OVERFLOWS:
+        return None
+    if not math.isfinite(number):
+        return repr(number)
+    _, exponent = math.frexp(number)
+    return number < 0, exponent

@@ -1,19 +1,20 @@
-"""A call of an operator, taken apart. Only the slow paths make one."""
+"""A call of an operator, taken apart. One is made to plan a signature, and not for each call that follows."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from npurt import current_runtime
+from npusim._layout import Layout
+from npusim._tensors import copying
+from npusim._tensors.launching import KernelPlan, Operand, Use, plan_kernel
 from npusim._tensors.storage import View
 from npusim.torch._backend import generators, storage
-from npusim.torch._ops.operator import Operator, Options
-
-if TYPE_CHECKING:
-    from npurt import Span
+from npusim.torch._ops.operator import Operator
+from npusim.torch._ops.spec import Arguments, never
 
 
 class Argument(NamedTuple):
@@ -22,52 +23,78 @@ class Argument(NamedTuple):
     name: str
     tensor: torch.Tensor
     view: View
-    written: bool
+    use: Use
+
+    @property
+    def operand(self) -> Operand:
+        return Operand(self.view.layout, self.use)
 
 
 class Call:
-    def __init__(self, operator: Operator, args: Sequence[Any], options: Options) -> None:
+    def __init__(self, operator: Operator, args: Sequence[Any], options: Arguments) -> None:
         self.operator = operator
         self.args = args
         self.options = options
         self.runtime = current_runtime()
         self.named = operator.named(args, options)
-        self.writes = operator.writes(self.named)
+        self.uses = operator.uses(self.named)
         self.arguments = [
-            Argument(name, tensor, storage.view_of(tensor), name in self.writes)
+            Argument(name, tensor, storage.view_of(tensor), self.uses[name])
             for name, tensor in operator.tensors(args, options)
             if storage.is_simulated(tensor.device)
         ]
-        #: The 16-bit dtype of a call that the CPU is to compute in float32.
+        # The 16-bit dtype of a call that the CPU is to compute in float32.
         self.widened: torch.dtype | None = None
-        # A factory has no tensors, only a device to make one on.
-        self.device = (
-            self.arguments[0].view.storage.device
-            if self.arguments
-            else storage.index_of(self.named["device"])
-        )
+        if self.arguments:
+            self.device = self.arguments[0].view.storage.device
+        else:
+            self.device = storage.index_of(self.named["device"])  # A factory names its device.
 
-    def spans(self, written: bool) -> list[Span]:
-        return [
-            span
-            for argument in self.arguments
-            if argument.written is written
-            for span in argument.view.spans()
-        ]
+    @property
+    def is_indexed(self) -> bool:
+        """Whether it touches only the elements of its first tensor that its indices pick."""
+        return self.operator.spec.select is not None and self.arguments[0].view.layout.numel > 1
+
+    def leave_private_formats(self) -> None:
+        """Queue conversions of the tensors in private formats, so that their values can be read."""
+        with copying.in_base_formats([argument.view for argument in self.arguments]) as views:
+            self.arguments = [
+                each._replace(view=view) for each, view in zip(self.arguments, views, strict=True)
+            ]
+
+    def plan_kernel(self, outputs: Sequence[Layout]) -> KernelPlan:
+        """The kernel whose operands are the call's device tensors, and then new ones with these layouts."""
+        spec = self.operator.spec
+        profile = self.runtime.profile
+        operands = [argument.operand for argument in self.arguments]
+        if self.is_indexed:
+            operands[0] = operands[0]._replace(is_indexed=True)
+        operands += [Operand(layout, Use.WRITE) for layout in outputs]
+        workspace = spec.workspace.get(profile.platform)
+        return plan_kernel(
+            profile,
+            spec.trace_name or self.operator.base,
+            operands,
+            flops=None if spec.flops is None else spec.flops(self.named, outputs),
+            workspace=0 if workspace is None else workspace(self.named),
+            waits_before=spec.waits_before.get(profile.platform, never)(self.named),
+            waits_after=spec.waits_after.get(profile.platform, never)(self.named),
+        )
 
     def misplaced(self) -> tuple[str, torch.Tensor] | None:
         """The first tensor that hardware would refuse for being on another device than the rest."""
         home = storage.device(self.device)
         for name, tensor in self.operator.tensors(self.args, self.options):
-            if tensor.device != home and not (
-                tensor.is_cpu and name not in self.writes and self.operator.takes_from_host(name, tensor)
-            ):
+            if tensor.device == home:
+                continue
+            if not tensor.is_cpu or self.uses[name].writes or not self.operator.takes_from_host(name, tensor):
                 return name, tensor
         return None
 
     def check_devices(self) -> None:
         """Raise the errors that hardware gives for tensors or a generator on the wrong device."""
-        home, problem = storage.device(self.device), "Expected all tensors to be on the same device, but"
+        home = storage.device(self.device)
+        problem = "Expected all tensors to be on the same device, but"
         if misplaced := self.misplaced():
             name, tensor = misplaced
             if self.operator.elementwise:
@@ -79,3 +106,12 @@ class Call:
         generator = self.named.get("generator")
         if generator is not None and (found := generators.original(generator).device.type) != home.type:
             raise RuntimeError(f"Expected a '{home.type}' device type for generator but found '{found}'")
+
+    def check_dtype(self) -> None:
+        """Raise the error that hardware gives if it has no kernel for the call's dtype."""
+        missing = self.operator.spec.missing_kernel.get(self.runtime.profile.platform)
+        if missing is not None and self.arguments:
+            first = self.arguments[0]
+            if first.tensor.dtype in missing.dtypes:
+                scalar_type = first.view.layout.dtype.scalar_type
+                raise NotImplementedError(f"\"{missing.kernel}\" not implemented for '{scalar_type}'")

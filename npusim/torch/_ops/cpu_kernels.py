@@ -7,59 +7,27 @@ from typing import Any
 
 import torch
 
+from npusim._tensors.launching import Use
 from npusim.torch._compat import private
-from npusim.torch._ops import attention, cost, dropout
 from npusim.torch._ops.call import Call
-from npusim.torch._ops.execution import Kernel
 from npusim.torch._ops.operator import Operator
+from npusim.torch._ops.spec import Kernel
 
-
-def _histogram(values: torch.Tensor, *args: Any) -> torch.Tensor:
-    """CUDA's `histc` also counts integers, which mixtures of experts rely on."""
-    return (
-        values.histc(*args) if values.is_floating_point() else values.double().histc(*args).to(values.dtype)
-    )
-
-
-SUBSTITUTES: dict[str, Kernel] = {
-    "aten::histc": _histogram,
-    "aten::native_dropout": dropout.dropout,
-    "aten::_scaled_dot_product_efficient_attention": attention.efficient_forward,
-    "aten::_scaled_dot_product_efficient_attention_backward": attention.efficient_backward,
-    # These take their arguments just as their schemas do, and parse them faster than the dispatcher's entry.
-    **{
-        f"aten::{name}.out": getattr(private.bindings, name)
-        for name in (
-            "add",
-            "sub",
-            "mul",
-            "div",
-            "mm",
-            "bmm",
-            "addmm",
-            "neg",
-            "tanh",
-            "sigmoid",
-            "sqrt",
-            "exp",
-        )
-    },
-}
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 _NUMBER_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
 def exists(operator: Operator) -> bool:
-    return operator.name in SUBSTITUTES or private.resolves_kernel(operator.name, "CPU")
+    return operator.spec.cpu_kernel is not None or private.resolves_kernel(operator.name, "CPU")
 
 
 def kernel_for(call: Call, operator: Operator) -> Kernel:
     """The kernel for calls with this one's signature. `operator` is the call's own, or its `out=` variant."""
-    kernel = with_numbers_wrapped(call, SUBSTITUTES.get(operator.name, operator.call))
+    kernel = with_numbers_wrapped(call, operator.spec.cpu_kernel or operator.call)
     if call.widened is not None:
-        kernel = partial(_in_single_precision, kernel, operator, call.widened, call.writes)
-    if "max_pool" in operator.base and "backward" in operator.base:
-        kernel = partial(_checking_pool_indices, kernel, operator)
+        kernel = partial(_in_single_precision, kernel, operator, call.widened, call.uses)
+    if operator.spec.check_on_cpu is not None:
+        kernel = partial(_checked_first, kernel, operator)
     if "device" in call.options:
         kernel = partial(_on_cpu, kernel)
     return kernel
@@ -72,11 +40,6 @@ def narrow_dtype(call: Call) -> torch.dtype | None:
         tensor.dtype.to_real() for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()
     }
     return found.pop() if len(found) == 1 and found <= _WIDER.keys() else None
-
-
-def is_slow_when_narrow(call: Call) -> bool:
-    """Most CPUs multiply float16 matrices ten to forty times more slowly than float32 ones."""
-    return cost.is_product(call.operator) and narrow_dtype(call) is torch.float16
 
 
 def with_numbers_wrapped(call: Call, kernel: Kernel) -> Kernel:
@@ -106,7 +69,7 @@ def _in_single_precision(
     kernel: Kernel,
     operator: Operator,
     narrow: torch.dtype,
-    writes: frozenset[str],
+    uses: dict[str, Use],
     /,
     *values: Any,
     **options: Any,
@@ -116,7 +79,7 @@ def _in_single_precision(
 
     def widen(name: str, tensor: torch.Tensor) -> torch.Tensor:
         wide = tensor.to(_WIDER.get(tensor.dtype, tensor.dtype))
-        if name in writes:
+        if uses[name].writes:
             written[wide] = tensor
         return wide
 
@@ -130,18 +93,17 @@ def _in_single_precision(
     wide_values, wide_options = operator.replace_tensors(values, options, widen)
     result = kernel(*wide_values, **wide_options)
     for wide, tensor in written.items():
-        (tensor if tensor.shape == wide.shape else tensor.resize_(wide.shape)).copy_(wide)
-    return type(result)(map(back, result)) if isinstance(result, (tuple, list)) else back(result)
+        if tensor.shape != wide.shape:
+            tensor.resize_(wide.shape)
+        tensor.copy_(wide)
+    if isinstance(result, (tuple, list)):
+        return type(result)(map(back, result))
+    return back(result)
 
 
-def _checking_pool_indices(kernel: Kernel, operator: Operator, /, *values: Any, **options: Any) -> Any:
-    """The CPU's kernel trusts its indices, so those that a race has spoilt would crash the process."""
-    named = operator.named(values, options)
-    plane = named["self"].shape[-3 if "3d" in operator.base else -2 :].numel()
-    if named["indices"].numel():
-        lowest, highest = named["indices"].aminmax()
-        if lowest < -1 or highest >= plane:
-            raise IndexError(f"a pooling index is out of range for a plane of {plane} elements")
+def _checked_first(kernel: Kernel, operator: Operator, /, *values: Any, **options: Any) -> Any:
+    assert operator.spec.check_on_cpu is not None
+    operator.spec.check_on_cpu(operator.named(values, options))
     return kernel(*values, **options)
 
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
+from npusim._tensors.indexed import Selection
 from npusim.torch._compat import private
 from npusim.torch._compat.private import no_torch_function, torch_function_mode_is_on
-from npusim.torch._ops.operator import Operator, Options
+from npusim.torch._ops.operator import Operator
+from npusim.torch._ops.spec import Arguments, Kernel
 
-Kernel = Callable[..., Any]
-
-# The CPU kernels for these are our own.
-_TAKE_A_SEED = frozenset({"aten::native_dropout", "aten::_scaled_dot_product_efficient_attention"})
+# Up to this many results are copied one by one, and more by a single call.
 _FEW = 4
 
 
@@ -28,19 +28,68 @@ class _PerThread(threading.local):
 _thread = _PerThread()
 
 
-def execute(kernel: Kernel, values: Sequence[Any], options: Options) -> None:
-    """Run a kernel. The task may run inside any call, whose autocast or modes it must not inherit."""
+class Slot(NamedTuple):
+    """Where a device tensor stands among a call's values and, if that value is a list, where in the list."""
+
+    position: int
+    item: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """How to make the CPU's call from the values that `gather` returned and an alias for each view.
+
+    The last values are options, with the names `option_names`. The aliases of the new results come after those
+    of the arguments. They are either passed as the options `outs`, or given copies of the kernel's own results
+    at the places `copied`.
+    """
+
+    operator: Operator
+    slots: tuple[Slot, ...]
+    option_names: tuple[str, ...]
+    outs: tuple[str, ...]
+    copied: tuple[int, ...]
+
+    def arguments(self, values: list[Any], aliases: Sequence[torch.Tensor]) -> tuple[list[Any], Arguments]:
+        for (position, item), alias in zip(self.slots, aliases, strict=False):
+            if item is None:
+                values[position] = alias
+            else:
+                values[position][item] = alias
+        if not self.option_names:
+            return values, {}
+        first_option = len(values) - len(self.option_names)
+        return values[:first_option], dict(zip(self.option_names, values[first_option:], strict=True))
+
+    def run(self, kernel: Kernel, values: list[Any], *aliases: torch.Tensor) -> None:
+        args, options = self.arguments(values, aliases)
+        targets = aliases[len(self.slots) :]
+        if self.outs:
+            options.update(zip(self.outs, targets, strict=True))
+        elif targets:
+            args = [kernel, self.copied, targets, *args]
+            kernel = _copying_results
+        call_on_cpu(kernel, args, options)
+
+    def select(self, values: list[Any], *aliases: torch.Tensor) -> Selection:
+        assert self.operator.spec.select is not None
+        named = self.operator.named(*self.arguments(values, aliases))
+        selection: Selection = call_on_cpu(self.operator.spec.select, (named,), {})
+        return selection
+
+
+def call_on_cpu(kernel: Kernel, args: Sequence[Any], options: Arguments) -> Any:
+    """A task may run inside any call of the program's, whose autocast or modes it must not inherit."""
     with _thread.plain_dispatch:
         if not torch_function_mode_is_on():
-            kernel(*values, **options)
-            return
+            return kernel(*args, **options)
         with no_torch_function():
-            kernel(*values, **options)
+            return kernel(*args, **options)
 
 
 def seeded(operator: Operator, kernel: Kernel, seed: int, /, *values: Any, **options: Any) -> Any:
     """Run a random kernel from a seed, and leave the CPU's generator as it was."""
-    if operator.name in _TAKE_A_SEED:
+    if operator.spec.takes_seed:
         return kernel(*values, **options, seed=seed)
     if "generator" in operator.names:
         generator = private.CpuGenerator().manual_seed(seed)
@@ -56,16 +105,12 @@ def seeded(operator: Operator, kernel: Kernel, seed: int, /, *values: Any, **opt
         torch.default_generator.set_state(state)
 
 
-def copying_results(
+def _copying_results(
     kernel: Kernel, positions: Sequence[int], targets: Sequence[torch.Tensor], /, *values: Any, **options: Any
 ) -> None:
     """Run a kernel that makes its own results, and move those at `positions` into our blocks."""
     results = flattened(kernel(*values, **options))
-    if len(targets) > _FEW:
-        private.copy_each(targets, [results[position] for position in positions])
-        return
-    for position, target in zip(positions, targets, strict=True):
-        target.copy_(results[position])
+    store(targets, [results[position] for position in positions])
 
 
 def through_scratch(kernel: Kernel, outs: Sequence[str], /, *values: Any, **options: Any) -> Any:
@@ -78,6 +123,9 @@ def through_scratch(kernel: Kernel, outs: Sequence[str], /, *values: Any, **opti
 
 
 def store(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if len(targets) > _FEW:
+        private.copy_each(targets, sources)
+        return
     for target, source in zip(targets, sources, strict=True):
         target.copy_(source)
 

@@ -2,51 +2,41 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
-
-import torch
 
 from npusim._layout import overlap
 from npusim._tensors import copying
-from npusim.torch._backend import storage
-from npusim.torch._ops import indexing
-from npusim.torch._ops.call import Call
-from npusim.torch._ops.operator import Operator, Options
+from npusim._tensors.launching import KernelPlan
+from npusim._tensors.storage import View
+from npusim.torch._ops.execution import Slot
+from npusim.torch._ops.operator import Operator
+from npusim.torch._ops.spec import Overlap
 
 
-def is_sensitive(operator: Operator) -> bool:
-    """Others either allow it, as `addmm_` and `cumsum_` do, or document nothing."""
-    return (
-        operator.elementwise
-        or operator.foreach
-        or indexing.is_indexed(operator)
-        or operator.base == "aten::cat"
-    )
+def check(operator: Operator, kernel: KernelPlan, slots: Sequence[Slot], views: Sequence[View]) -> None:
+    """Judge a call that writes to some of its arguments, which have these slots and views."""
+    # The lists of a `_foreach_` operator often slice one flat buffer, but only tensors at one position meet.
+    is_by_position = operator.overlap is Overlap.FOR_EACH
+    sources: defaultdict[int | None, list[View]] = defaultdict(list)
+    for position in kernel.reads:
+        sources[slots[position].item if is_by_position else None].append(views[position])
+    for position in kernel.writes:
+        if position >= len(views):
+            return  # The rest are new results.
+        destination = views[position]
+        candidates = sources[slots[position].item if is_by_position else None]
+        sharing = [view for view in candidates if view.storage.allocation is destination.storage.allocation]
+        if operator.overlap is Overlap.FORBIDDEN:
+            _refuse_any_overlap(destination, sharing)
+        elif sharing or not destination.layout.dense:
+            copying.check_elementwise(destination, sharing, operator.base)
 
 
-def check(operator: Operator, args: Sequence[Any], options: Options) -> None:
-    """Judge a call of a sensitive operator that writes to one of its arguments."""
-    if operator.foreach:
-        # The lists often slice one flat buffer, so only the tensors that meet in one element are compared.
-        lists = [
-            value for value in args if type(value) is list and value and isinstance(value[0], torch.Tensor)
-        ]
-        for written, *read in zip(*lists, strict=True):
-            shared = [other for other in read if other.untyped_storage() is written.untyped_storage()]
-            if shared:
-                sources = [storage.view_of(other) for other in shared]
-                copying.check_elementwise(storage.view_of(written), sources, operator.base)
-        return
-    arguments = Call(operator, args, options).arguments
-    views = [argument.view for argument in arguments if not argument.written]
-    for destination in (argument.view for argument in arguments if argument.written):
-        if operator.elementwise:
-            copying.check_elementwise(destination, views, operator.base)
-            continue
-        for view in views:
-            if view.storage is destination.storage:
-                status = overlap.overlap_status(
-                    destination.layout, destination.address, view.layout, view.address
-                )
-                overlap.refuse_overlap(status, allow_full=False)
+def _refuse_any_overlap(destination: View, sources: Sequence[View]) -> None:
+    for source in sources:
+        if source.storage is destination.storage:
+            status = overlap.overlap_status(
+                destination.layout, destination.address, source.layout, source.address
+            )
+            overlap.refuse_overlap(status, allow_full=False)

@@ -7,14 +7,19 @@ a derivative and meta kernels, and this module has CPU kernels.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from npurt import WaitCause, current_runtime
+from npusim._layout import Layout
 from npusim.torch._compat import private
-from npusim.torch._ops.dropout import kept, scaled
+from npusim.torch._ops.aten.random import kept, scaled
+from npusim.torch._ops.aten.shared import hidden_from_subclasses
+from npusim.torch._ops.spec import Arguments, define
 
 _choose = private.kernel_for("aten::_fused_sdp_choice", "CPU")
 _unfused = private.kernel_for("aten::scaled_dot_product_attention", "CPU")
@@ -133,3 +138,41 @@ def _weights(query: Tensor, key: Tensor, bias: Tensor | None, is_causal: bool) -
         return scores.softmax(-1)
     weights: Tensor = _safe_softmax(scores.add_(bias), -1)
     return weights
+
+
+def _flops(arguments: Arguments, outputs: Sequence[Layout]) -> int:
+    # Two products forwards; backwards, the scores again and four more.
+    products = 5 if "out" in arguments else 2
+    flops = 2 * products * arguments["query"].numel() * arguments["key"].shape[-2]
+    return int(flops // 2 if arguments.get("is_causal") else flops)
+
+
+def _mask_is_left_aligned(tensor: Tensor, mask: Tensor) -> bool:
+    """`nn.TransformerEncoder` asks this before it turns to nested tensors, which the device lacks."""
+    runtime = current_runtime()
+    stream = runtime.host.current_stream(mask.get_device())
+    runtime.waits.synchronize_stream(stream, WaitCause("a check of the padding mask"))
+    return False
+
+
+define("scaled_dot_product_attention", composite=attention)
+define("_fused_sdp_choice", own_kernel=_choose)
+define(
+    "_scaled_dot_product_flash_attention_for_cpu",
+    flops=_flops,
+    trace_name="aten::_scaled_dot_product_flash_attention",
+    is_random=False,  # It is tagged so, but takes no dropout.
+)
+define(
+    "_scaled_dot_product_flash_attention_for_cpu_backward",
+    flops=_flops,
+    trace_name="aten::_scaled_dot_product_flash_attention_backward",
+)
+define("_scaled_dot_product_efficient_attention", flops=_flops, cpu_kernel=efficient_forward, takes_seed=True)
+define(
+    "_scaled_dot_product_efficient_attention_backward",
+    flops=_flops,
+    cpu_kernel=efficient_backward,
+    is_random=False,  # It repeats the dropout of its forward kernel.
+)
+define("_nested_tensor_from_mask_left_aligned", own_kernel=hidden_from_subclasses(_mask_is_left_aligned))

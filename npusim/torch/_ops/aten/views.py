@@ -9,15 +9,17 @@ from typing import Any
 import torch
 
 from npurt import current_runtime
-from npusim._layout import Layout, contiguous_strides, in_format, strided
+from npusim._layout import Layout, in_format, strided
 from npusim._tensors import copying
 from npusim._tensors.storage import View
 from npusim.torch._backend import storage, transfers
 from npusim.torch._compat import private
+from npusim.torch._ops.aten.shared import hidden_from_subclasses
+from npusim.torch._ops.results import make_room, set_storage
+from npusim.torch._ops.spec import define
 
 _as_strided = private.kernel_for("aten::as_strided", "CPU")
 _resize = private.kernel_for("aten::resize_", "CPU")
-_set_storage = private.kernel_for("aten::set_.source_Storage_storage_offset", "CPU")
 
 
 def empty(
@@ -67,28 +69,8 @@ def resize_(
 ) -> torch.Tensor:
     if memory_format is not None or tuple(size) != tensor.shape:
         layout = _formatted(tuple(size), tensor.dtype, memory_format)
-        _make_room(tensor.untyped_storage(), int(tensor.storage_offset()), layout)
+        make_room(tensor.untyped_storage(), int(tensor.storage_offset()), layout)
         _resize(tensor, size, memory_format=memory_format)
-    return tensor
-
-
-def set_storage(
-    tensor: torch.Tensor,
-    source: torch.UntypedStorage | torch.TypedStorage,
-    offset: int = 0,
-    size: Sequence[int] | None = None,
-    stride: Sequence[int] = (),
-) -> torch.Tensor:
-    held = source.untyped()
-    if held.device != tensor.device:
-        raise RuntimeError(
-            f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage on different '
-            f'device "{held.device}".  This is no longer allowed; the devices must match.'
-        )
-    shape = (held.nbytes() // tensor.element_size(),) if size is None else tuple(size)
-    layout = strided(shape, tuple(stride) or contiguous_strides(shape), storage.simulated_dtype(tensor.dtype))
-    _make_room(held, offset, layout)
-    _set_storage(tensor, held, offset, layout.shape, layout.strides)
     return tensor
 
 
@@ -104,12 +86,6 @@ def set_nothing(tensor: torch.Tensor) -> torch.Tensor:
     return set_tensor(tensor, empty((0,), dtype=tensor.dtype, device=tensor.device))
 
 
-def _make_room(held: torch.UntypedStorage, offset: int, layout: Layout) -> None:
-    needed = offset * layout.itemsize + layout.extent
-    if layout.numel and needed > held.nbytes():
-        storage.resize(held, needed)
-
-
 def can_share_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether `tensor.data = other` is allowed. If it is not, `Module.to` makes new parameters and unties weights."""
     return all(
@@ -118,3 +94,30 @@ def can_share_data(tensor: torch.Tensor, other: torch.Tensor) -> bool:
         and not (each.is_quantized or each.is_nested)
         for each in (tensor, other)
     )
+
+
+# The CPU's kernels for these only look at, or rearrange, a tensor's description.
+for name in ("view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex", "is_set_to"):
+    define(
+        f"{name}.default", own_kernel=private.kernel_for(f"aten::{name}", "CPU"), leaves_values_to_others=True
+    )
+define("as_strided", own_kernel=as_strided)
+define("empty.memory_format", own_kernel=empty)
+define("empty_strided.default", own_kernel=empty_strided)
+define("_efficientzerotensor.default", own_kernel=zero_tensor)
+define("resize_", own_kernel=hidden_from_subclasses(resize_))
+define("set_.default", own_kernel=hidden_from_subclasses(set_nothing))
+define(
+    "set_.source_Storage set_.source_Storage_storage_offset", own_kernel=hidden_from_subclasses(set_storage)
+)
+define("set_.source_Tensor", own_kernel=hidden_from_subclasses(set_tensor))
+define("_has_compatible_shallow_copy_type", composite=hidden_from_subclasses(can_share_data))
+# They look at an argument's shape and never at its values, though their schemas cannot say so.
+define(
+    """
+    _has_same_storage_numel _new_zeros_with_same_feature_meta _unsafe_view empty_like full_like is_pinned
+    is_same_size new_empty new_empty_strided new_full new_ones new_zeros ones_like rand_like randint_like
+    randn_like unsafe_split unsafe_split_with_sizes zeros_like
+    """,
+    leaves_values_to_others=True,
+)

@@ -1,12 +1,16 @@
-"""Dropout from a seed. The CPU's own kernel is slower, and draws from a generator that other threads share."""
+"""Random numbers."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from npusim.torch._compat import private
+from npusim.torch._ops import immediate
+from npusim.torch._ops.spec import Kernel, define
 
 
 def kept(like: Tensor, rate: float, seed: int) -> Tensor:
@@ -24,6 +28,23 @@ def scaled(values: Tensor, mask: Tensor, rate: float) -> Tensor:
 
 
 def dropout(values: Tensor, rate: float, train: bool | None, *, seed: int) -> tuple[Tensor, Tensor]:
+    """The CPU's own kernel is slower, and draws from a generator that other threads share."""
     rate = 0.0 if train is False else rate
     mask = kept(values, rate, seed)
     return scaled(values, mask, rate), mask
+
+
+def _normal_checking_std(kernel: Kernel, mean: Any, std: Tensor, **options: Any) -> Any:
+    """The host reads the least element of `std` before it draws."""
+    is_checked = not std.is_cpu and std.numel() and not std.is_complex()
+    if is_checked and not immediate.read_number(std.min().ge(0), without_data=True):
+        raise RuntimeError("normal expects all elements of std >= 0.0")
+    return kernel(mean, std, **options)
+
+
+define("native_dropout.default", cpu_kernel=dropout, takes_seed=True)
+# From torch 2.14 on, CUDA checks `std` on the device.
+define(
+    "normal.Tensor_Tensor normal.Tensor_Tensor_out normal.float_Tensor normal.float_Tensor_out",
+    prepare={"cuda": _normal_checking_std} if torch.__version__ < "2.14" else {},
+)

@@ -1,15 +1,10 @@
-"""Operators that exist only for accelerators, or take another path there, written in terms of others.
-
-They sit above autograd, which records the operators that they call.
-"""
+"""The cells of recurrent networks, which PyTorch has as single operators only for accelerators."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from torch import Tensor
 
-from npurt import WaitCause, current_runtime
+from npusim.torch._ops.spec import define
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -42,15 +37,5 @@ def gru_cell(
     return (hidden - new) * (input_update + hidden_update).sigmoid() + new, new
 
 
-def widening(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A matrix product whose last argument is the dtype to accumulate and answer in."""
-    return lambda *args, **options: product(*(factor.to(args[-1]) for factor in args[:-1]), **options)
-
-
-def mask_is_left_aligned(tensor: Tensor, mask: Tensor) -> bool:
-    """`nn.TransformerEncoder` asks this before it turns to nested tensors, which the device lacks."""
-    runtime = current_runtime()
-    runtime.waits.synchronize_stream(
-        runtime.host.current_stream(mask.get_device()), WaitCause("a check of the padding mask")
-    )
-    return False
+define("_thnn_fused_lstm_cell.default", composite=lstm_cell)
+define("_thnn_fused_gru_cell.default", composite=gru_cell)

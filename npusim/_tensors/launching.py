@@ -1,0 +1,169 @@
+"""Launching a kernel on views. Every operator of both front ends reaches the device through `launch`.
+
+`plan_kernel` works out, once for a set of layouts, all that does not depend on addresses: whether the device
+takes the dtypes, how long the kernel runs, and which operands it reads and writes.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from npurt import COMPUTE, Action, Command, Indexed, Op, Profile, Runtime, Span, WaitCause, here
+from npusim._layout import Layout, contiguous, dtypes
+from npusim._tensors import copying
+from npusim._tensors.indexed import Selection, selected_region
+from npusim._tensors.platforms import check_dtypes
+from npusim._tensors.storage import Storage, View
+
+
+class Use(enum.Enum):
+    """What a kernel does with the elements of an operand."""
+
+    SHAPE_ONLY = enum.auto()
+    READ = enum.auto()
+    WRITE = enum.auto()
+    READ_AND_WRITE = enum.auto()
+
+    @property
+    def reads(self) -> bool:
+        return self in (Use.READ, Use.READ_AND_WRITE)
+
+    @property
+    def writes(self) -> bool:
+        return self in (Use.WRITE, Use.READ_AND_WRITE)
+
+
+class Operand(NamedTuple):
+    """`is_indexed` says that the kernel touches only the elements which its indices pick."""
+
+    layout: Layout
+    use: Use
+    is_indexed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class KernelPlan:
+    """Positions count the operands. One that is read and written is only in `writes`, which conflicts with more."""
+
+    op: Op
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    indexed: int | None
+    workspace: int
+    wait_before: WaitCause | None
+    wait_after: WaitCause | None
+
+
+def plan_kernel(
+    profile: Profile,
+    name: str,
+    operands: Sequence[Operand],
+    *,
+    flops: int | None = None,
+    duration_ns: int | None = None,
+    workspace: int = 0,
+    waits_before: bool = False,
+    waits_after: bool = False,
+    takes_any_dtype: bool = False,
+) -> KernelPlan:
+    """Plan a kernel, or raise if the device's operators lack one of its dtypes.
+
+    `flops` defaults to one for each element of the largest operand, and `duration_ns` to what the profile gives
+    for that and the bytes moved. `workspace` is how many bytes of scratch memory each run allocates.
+    With `waits_before` the host synchronises with the stream before it queues the kernel, as when it checks an
+    operand. With `waits_after` it does so afterwards, as when it reads a status.
+    """
+    if not takes_any_dtype:
+        check_dtypes(profile, (operand.layout.dtype for operand in operands))
+    touched = [operand for operand in operands if operand.use is not Use.SHAPE_ONLY]
+    elements = max((operand.layout.numel for operand in touched if not operand.is_indexed), default=0)
+    nbytes = sum(_bytes_moved(operand, elements) for operand in touched)
+    if duration_ns is None:
+        duration_ns = profile.timing.kernel_ns(nbytes, elements if flops is None else flops)
+    return KernelPlan(
+        Op(name, COMPUTE, duration_ns, nbytes),
+        reads=tuple(position for position, operand in enumerate(operands) if operand.use is Use.READ),
+        writes=tuple(position for position, operand in enumerate(operands) if operand.use.writes),
+        indexed=next((position for position, operand in enumerate(operands) if operand.is_indexed), None),
+        workspace=workspace,
+        wait_before=WaitCause(name) if waits_before else None,
+        wait_after=WaitCause(name) if waits_after else None,
+    )
+
+
+def _bytes_moved(operand: Operand, elements: int) -> int:
+    layout = operand.layout
+    if operand.is_indexed:
+        return elements * layout.itemsize
+    # An expanded operand is fetched once, however often its elements repeat.
+    nbytes = min(layout.nbytes, layout.extent)
+    return 2 * nbytes if operand.use is Use.READ_AND_WRITE else nbytes
+
+
+def launch(
+    runtime: Runtime,
+    device: int,
+    plan: KernelPlan,
+    views: Sequence[View],
+    action: Action | None,
+    select: Callable[..., Selection] | None = None,
+    has_other_effects: bool = False,
+) -> None:
+    """Queue a kernel on the device's current stream. There is a view for each of the plan's operands.
+
+    When the task runs, `action` is called with `view.for_kernel()` for each view. It must hold no tensor.
+    For an indexed operand, `select` is called first, with the same arguments, and says what the indices pick.
+    """
+    for view in views:
+        storage = view.storage
+        if storage.runtime is not runtime and storage.allocation is not None:
+            raise RuntimeError(f"{plan.op.name} got tensors that belong to different simulations")
+    for view in views:
+        if view.storage.private:
+            with copying.in_base_formats(views, plan.writes) as plain:
+                launch(runtime, device, plan, plain, action, select, has_other_effects)
+            return
+
+    spans = [view.spans() for view in views]
+    if plan.indexed is not None and action is not None and select is not None:
+        [(allocation, bound)] = spans[plan.indexed]
+        footprint = Indexed(bound)
+        spans[plan.indexed] = (Span(allocation, footprint.region()),)
+        action = partial(_run_indexed, action, select, views[plan.indexed].layout, footprint)
+    reads: list[Span] = []
+    for position in plan.reads:
+        reads += spans[position]
+    writes: list[Span] = []
+    for position in plan.writes:
+        writes += spans[position]
+    if plan.workspace:
+        layout = contiguous((plan.workspace,), dtypes.uint8)
+        workspace = View(Storage.for_layout(runtime, layout, device), layout)
+        writes += workspace.spans()
+    args: tuple[Any, ...] = ()
+    if runtime.data and action is not None:
+        args = tuple([view.for_kernel() for view in views])
+    else:
+        action = None
+
+    stream = runtime.host.current_stream(device)
+    if plan.wait_before is not None:
+        runtime.waits.synchronize_stream(stream, plan.wait_before)
+    command = Command(plan.op, here(), tuple(reads), tuple(writes), action, args, has_other_effects)
+    runtime.issuer.issue(command, stream)
+    if plan.wait_after is not None:
+        runtime.waits.synchronize_stream(stream, plan.wait_after)
+
+
+def _run_indexed(
+    action: Action, select: Callable[..., Selection], layout: Layout, footprint: Indexed, *operands: Any
+) -> None:
+    """Once the kernel has accepted its indices, they settle which bytes it touched."""
+    selection = select(*operands)
+    action(*operands)
+    # The bytes are worked out only if the checker has found a conflict with the whole operand.
+    footprint.settle(partial(selected_region, layout, footprint.bound.start, selection))

@@ -1,0 +1,21 @@
+"""The records of PyTorch's own operators, by family. Importing a family defines its records."""
+
+# ruff: noqa: F401
+
+from npusim.torch._ops.aten import (
+    attention,
+    convolutions,
+    copies,
+    elementwise,
+    indexing,
+    linear_algebra,
+    lists,
+    losses,
+    normalization,
+    products,
+    random,
+    recurrent,
+    reductions,
+    sorting,
+    views,
+)

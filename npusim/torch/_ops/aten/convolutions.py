@@ -1,0 +1,59 @@
+"""Convolutions, pooling and padding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from npusim._layout import Layout
+from npusim._tensors.launching import Use
+from npusim.torch._ops.aten.shared import using
+from npusim.torch._ops.spec import Arguments, define
+
+
+def _flops(arguments: Arguments, outputs: Sequence[Layout]) -> int:
+    # Each element on the side that is not spread out meets one filter.
+    if arguments["transposed"]:
+        elements = arguments["input"].numel()
+    elif "grad_output" in arguments:
+        elements = arguments["grad_output"].numel()
+    else:
+        elements = outputs[0].numel
+    # Backwards, the input's gradient and the weight's each cost what the forward pass does.
+    passes = sum(arguments["output_mask"][:2]) if "output_mask" in arguments else 1
+    return int(2 * passes * elements * math.prod(arguments["weight"].shape[1:]))
+
+
+def _backward_uses(arguments: Arguments) -> dict[str, Use]:
+    """The input's gradient needs the weight, and the weight's needs the input."""
+    wants_input, wants_weight, _ = arguments["output_mask"]
+    return {
+        "weight": Use.READ if wants_input else Use.SHAPE_ONLY,
+        "input": Use.READ if wants_weight else Use.SHAPE_ONLY,
+    }
+
+
+def _check_pooling_indices(dimensions: int, arguments: Arguments) -> None:
+    plane = arguments["self"].shape[-dimensions:].numel()
+    if arguments["indices"].numel():
+        lowest, highest = arguments["indices"].aminmax()
+        if lowest < -1 or highest >= plane:
+            raise IndexError(f"a pooling index is out of range for a plane of {plane} elements")
+
+
+_convolution = partial(define, is_one_kernel=True, flops=_flops, is_slow_in_float16=True)
+_convolution("convolution _convolution")
+_convolution("convolution_backward", uses=_backward_uses)
+
+# A pooling's or a padding's gradient takes the input for its shape alone.
+_INPUT_FOR_SHAPE = using(Use.SHAPE_ONLY, "self")
+for rank in (2, 3):
+    define(
+        f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward "
+        f"fractional_max_pool{rank}d_backward",
+        uses=_INPUT_FOR_SHAPE,
+        check_on_cpu=partial(_check_pooling_indices, rank),
+    )
+    define(f"avg_pool{rank}d_backward _adaptive_avg_pool{rank}d_backward", uses=_INPUT_FOR_SHAPE)
+define("reflection_pad*d_backward replication_pad*d_backward", uses=_INPUT_FOR_SHAPE)

@@ -1,0 +1,23 @@
+"""Copies, which go to the copy planner, and operators that join or repeat tensors."""
+
+from __future__ import annotations
+
+from npusim._tensors.launching import Use
+from npusim.torch._backend import transfers
+from npusim.torch._ops import immediate
+from npusim.torch._ops.aten.shared import hidden_from_subclasses, using
+from npusim.torch._ops.spec import Overlap, define
+
+define("copy_", uses=using(Use.WRITE, "self"))
+define("copy_.default", own_kernel=hidden_from_subclasses(transfers.copy_))
+define("_to_copy.default", own_kernel=hidden_from_subclasses(transfers.to_copy))
+define("clone", is_one_kernel=False)
+define("clone.default", own_kernel=hidden_from_subclasses(transfers.clone))
+define("_local_scalar_dense", own_kernel=hidden_from_subclasses(immediate.item))
+define(
+    "record_stream", own_kernel=hidden_from_subclasses(transfers.record_stream), leaves_values_to_others=True
+)
+
+define("cat", overlap=Overlap.FORBIDDEN)
+# A size that the caller gives is trusted.
+define("repeat_interleave.Tensor", needs_values=lambda arguments: arguments.get("output_size") is None)

@@ -1,0 +1,66 @@
+"""Products of matrices and vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from npusim._layout import Layout
+from npusim._tensors.launching import Use
+from npusim.torch._compat import private
+from npusim.torch._ops.spec import Arguments, Kernel, define
+
+
+def _flops(left: str, right: str, arguments: Arguments, outputs: Sequence[Layout]) -> int:
+    """A multiplication and an addition for each element of the left factor and each column of the right."""
+    columns = arguments[right].shape[-1] if arguments[right].dim() > 1 else 1
+    return int(2 * arguments[left].numel() * columns)
+
+
+def _addend_uses(in_place: bool, arguments: Arguments) -> dict[str, Use]:
+    """With `beta=0` the tensor that would be added is not read, so that it may hold NaN."""
+    if arguments.get("beta", 1) != 0:
+        return {}
+    return {"self": Use.WRITE if in_place else Use.SHAPE_ONLY}
+
+
+def _product(names: str, left: str, right: str, **fields: Any) -> None:
+    define(names, flops=partial(_flops, left, right), is_slow_in_float16=True, **fields)
+
+
+def _product_with_addend(name: str, left: str, right: str, **fields: Any) -> None:
+    _product(name, left, right, uses=partial(_addend_uses, False), **fields)
+    _product(f"{name}_", left, right, uses=partial(_addend_uses, True), **fields)
+
+
+def _widening(product: Callable[..., torch.Tensor], *args: Any, **options: Any) -> torch.Tensor:
+    """A product whose last argument is the dtype to accumulate and answer in."""
+    *factors, dtype = args
+    return product(*(factor.to(dtype) for factor in factors), **options)
+
+
+def _in_bfloat16(meta_kernel: Kernel, left: Any, right: Any, *args: Any, **options: Any) -> Any:
+    """The meta kernel takes only bfloat16, while the device's takes any float."""
+    if left.dtype != right.dtype or left.dtype not in (torch.float16, torch.float32):
+        return meta_kernel(left, right, *args, **options)
+    return meta_kernel(left.bfloat16(), right.bfloat16(), *args, **options).to(left.dtype)
+
+
+_product("mm bmm", "self", "mat2", factors=("self", "mat2"))
+_product_with_addend("addmm", "mat1", "mat2", factors=("mat1", "mat2"))
+_product("_addmm_activation", "mat1", "mat2", factors=("mat1", "mat2"))
+_product_with_addend("baddbmm", "batch1", "batch2", factors=("batch1", "batch2"))
+_product_with_addend("addbmm", "batch1", "batch2", factors=("batch1", "batch2"))
+_product_with_addend("addmv", "mat", "vec")
+define("addr", uses=partial(_addend_uses, False))
+_product("_int_mm _scaled_mm", "self", "mat2")
+_product("_grouped_mm", "self", "mat2", is_one_kernel=True, adapt_meta_kernel=_in_bfloat16)
+
+for name in ("mm", "bmm", "addmm", "baddbmm"):
+    define(f"{name}.dtype", composite=partial(_widening, getattr(torch, name)))
+# Python's bindings of these parse their arguments faster than the dispatcher's entry.
+for name in ("mm", "bmm", "addmm"):
+    define(f"{name}.out", cpu_kernel=getattr(private.bindings, name))

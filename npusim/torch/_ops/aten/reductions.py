@@ -1,0 +1,55 @@
+"""Reductions."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npurt import current_runtime
+from npusim.torch._compat import private
+from npusim.torch._ops.spec import Kernel, define
+
+define("sum mean", is_one_kernel=True)
+define("equal", takes_host_scalars=False)
+
+
+class _SharedAmongTies(torch.autograd.Function):
+    """An extreme or a median of a whole tensor, whose gradient is shared among the elements that equal it.
+
+    PyTorch's own derivative reads on the host whether the result is NaN, for every device but CUDA. This one
+    takes the steps that it takes on CUDA, where the host does not wait.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, reduce: Kernel) -> Tensor:
+        result: Tensor = reduce(values)
+        ctx.save_for_backward(values, result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        (gradient,) = gradients
+        values, result = ctx.saved_tensors
+        ties = (values == result).logical_or_(values.isnan().logical_and_(result.isnan()))
+        return ties * (gradient / ties.sum()), None
+
+
+def _as_on_cuda(function: Any, builtin: Kernel, values: Tensor) -> Any:
+    is_recorded = values.requires_grad and torch.is_grad_enabled()
+    if is_recorded and current_runtime().profile.platform == "cuda" and private.is_plain_autograd(values):
+        return function.apply(values, builtin)
+    return builtin(values)
+
+
+for name, node in (
+    ("max", "MaxBackward1"),
+    ("min", "MinBackward1"),
+    ("median", "MedianBackward0"),
+    ("nanmedian", "NanmedianBackward0"),
+):
+    function = type(name, (_SharedAmongTies,), {})
+    private.name_node(function, node)
+    define(f"{name}.default", above_autograd=partial(_as_on_cuda, function))
