@@ -27,8 +27,7 @@ def addresses(region):
 
 
 def add(history, region, id):
-    if history.add(region, SimpleNamespace(id=id), None):
-        history.compact(0)
+    history.add(region, SimpleNamespace(id=id), None)
 
 
 def test_overlap_is_exact():
@@ -52,7 +51,7 @@ def test_runs_and_cutting_are_exact():
 def test_a_history_finds_the_newest_conflict_however_much_it_has_dropped():
     rng = random.Random(2)
     for span in (200, 4000):
-        kept, history = AccessHistory(None, True, False), []
+        kept, history = AccessHistory(None, True, False, lambda stream: 0), []
         for id in range(1, 1500):
             region, held = random_region(rng, span)
             add(kept, region, id)
@@ -64,7 +63,7 @@ def test_a_history_finds_the_newest_conflict_however_much_it_has_dropped():
 
 
 def test_a_history_stays_bounded_when_the_host_never_waits():
-    rng, kept = random.Random(3), AccessHistory(None, True, False)
+    rng, kept = random.Random(3), AccessHistory(None, True, False, lambda stream: 0)
     for id in range(1, 20_000):
         region = regions.dense(rng.randrange(4000), rng.randrange(1, 500))
         add(kept, region, id)

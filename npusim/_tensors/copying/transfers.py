@@ -6,7 +6,7 @@ after it: on the host, through a pageable temporary, or on the device, through a
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from functools import partial
 from typing import TYPE_CHECKING
 
 from npurt import DOWNLOAD, HOST, UPLOAD, Command, Op, here, wait_causes
@@ -19,17 +19,17 @@ if TYPE_CHECKING:
     from npurt import Runtime, Stream
 
 
-class Transfer(ABC):
-    """One row of the profile's decision table.
+class Row:
+    """One row of the profile's decision table: the steps that a transfer takes.
 
     `legacy` is torch_npu's older path, which private formats take: it casts on the host.
     """
 
-    upload: bool
-
     def __init__(
-        self, elements: Elements, device: Place, host: Place, non_blocking: bool, legacy: bool
+        self, elements: Elements, target: Place, source: Place, non_blocking: bool, legacy: bool
     ) -> None:
+        self.upload = source.device == HOST
+        host, device = (source, target) if self.upload else (target, source)
         profile, rules = device.profile, device.profile.copy
         dst, src = elements.dst, elements.src
         host_layout, device_layout = (src, dst) if self.upload else (dst, src)
@@ -37,6 +37,7 @@ class Transfer(ABC):
         self.device = device.device
         self.non_blocking = non_blocking
         self.host_is_pinned = host.pinned
+        self.wait_cause = wait_causes.NON_BLOCKING_COPY if non_blocking else wait_causes.BLOCKING_COPY
         self.synchronizes_first = not non_blocking and rules.synchronize_before_blocking
 
         direct = rules.direct_layouts == "dense" and elements.aligned and not elements.converts
@@ -50,6 +51,7 @@ class Transfer(ABC):
         self.host_converts = elements.converts and not self.device_converts
         self.host_packs = not direct and not host_layout.contiguous
         self.has_host_step = self.host_converts or self.host_packs
+        # Whether the transfer itself touches the program's pinned memory, and not a pageable temporary.
         self.pinned = host.pinned and not self.has_host_step
         self.staged = non_blocking and self.upload and not self.pinned and rules.pageable_upload == "stage"
         self.waits = not (non_blocking and (self.pinned or self.staged))
@@ -84,44 +86,7 @@ class Transfer(ABC):
             return "pack on host" if self.upload else "unpack on host"
         return "stage on host"
 
-    def __call__(self, dst: View, src: View) -> None:
-        runtime = (dst if self.upload else src).storage.runtime
-        with runtime.lock:
-            stream = runtime.host.current_stream(self.device)
-            if dst.storage.runtime is src.storage.runtime:
-                self.take_steps(runtime, stream, dst, src)
-            else:
-                self.take_steps(runtime, stream, dst.adopted_by(runtime), src.adopted_by(runtime))
-        if not (self.upload or runtime.data):
-            dst.storage.has_data = False
-
-    @abstractmethod
-    def take_steps(self, runtime: Runtime, stream: Stream, dst: View, src: View) -> None: ...
-
-    def transfer(self, runtime: Runtime, stream: Stream, host: View, device: View, move: Move) -> None:
-        """Issue the transfer, and wait for it if this row does."""
-        host_spans = host.spans() if self.pinned else ()
-        if self.upload:
-            command = Command(self.op, here(), host_spans, device.spans(), *move)
-        else:
-            command = Command(self.op, here(), device.spans(), host_spans, *move)
-        if not self.waits:
-            if self.pinned:
-                record_use(host, stream)
-            runtime.issuer.issue(command, stream)
-            return
-        wait = wait_causes.NON_BLOCKING_COPY if self.non_blocking else wait_causes.BLOCKING_COPY
-        if self.synchronizes_first and not runtime.host.has_seen_all_of(stream):
-            runtime.waits.synchronize_stream(stream, wait)
-        runtime.issuer.issue(command, stream)
-        start = runtime.host.now
-        runtime.waits.synchronize_stream(stream, wait)
-        if self.non_blocking:
-            cause, fix = self._why_it_blocks()
-            message = f"this non-blocking {'upload' if self.upload else 'download'} blocks the host: {cause}"
-            runtime.report("hidden-sync", message, fix=fix, cost_ns=runtime.host.now - start)
-
-    def _why_it_blocks(self) -> tuple[str, str]:
+    def why_it_blocks(self) -> tuple[str, str]:
         """The causes, and the changes that together would make the copy asynchronous."""
         elements, side = self.elements, "source" if self.upload else "destination"
         causes = []
@@ -146,36 +111,73 @@ class Transfer(ABC):
         return "; ".join(cause for cause, _ in causes), ", and ".join(fix for _, fix in causes)
 
 
-def record_use(host: View, stream: Stream) -> None:
-    """Tell the pinned allocator that a stream uses a block, if it could work out which block that is.
+class Memcpy:
+    """The step that crosses the link, and the waits round it. Where a row has no other step, it is the plan."""
 
-    It looks at the storage's owner, and then at the address, which must be a block's first.
-    """
-    storage = host.storage
-    allocation = storage.allocation
-    if allocation is not None and (storage.tracked or host.address == allocation.address):
-        storage.runtime.memory.record_stream(allocation, stream)
+    def __init__(self, row: Row) -> None:
+        self.row = row
+
+    def run(self, dst: View, src: View, move: Move | None = None) -> None:
+        row = self.row
+        host = src if row.upload else dst
+        runtime = (dst if row.upload else src).storage.runtime
+        if not runtime.data and not row.upload:
+            dst.storage.has_data = False
+        if host.storage.runtime is not runtime:
+            dst = dst.adopted_by(runtime)
+            src = src.adopted_by(runtime)
+            host = src if row.upload else dst
+        action, args = move or row.loop.move(runtime, dst, src)
+        reads = src.spans() if row.pinned or not row.upload else ()
+        writes = dst.spans() if row.pinned or row.upload else ()
+        command = Command(row.op, here(), reads, writes, action, args)
+        stream = runtime.host.current_stream(row.device)
+        if row.waits:
+            with runtime.lock:
+                self._issue_and_wait(runtime, stream, command)
+            return
+        if row.pinned:
+            # The pinned allocator can tell which block this is from the storage's owner, or else from the
+            # address, which must be the block's first.
+            allocation = host.storage.allocation
+            if allocation is not None and (host.storage.tracked or host.address == allocation.address):
+                runtime.memory.record_stream(allocation, stream)
+        runtime.issuer.issue(command, stream)
+
+    def _issue_and_wait(self, runtime: Runtime, stream: Stream, command: Command) -> None:
+        row = self.row
+        if row.synchronizes_first and not runtime.host.has_seen_all_of(stream):
+            runtime.waits.synchronize_stream(stream, row.wait_cause)
+        runtime.issuer.issue(command, stream)
+        start = runtime.host.now
+        runtime.waits.synchronize_stream(stream, row.wait_cause)
+        if row.non_blocking:
+            cause, fix = row.why_it_blocks()
+            message = f"this non-blocking {'upload' if row.upload else 'download'} blocks the host: {cause}"
+            runtime.report("hidden-sync", message, fix=fix, cost_ns=runtime.host.now - start)
 
 
-class Upload(Transfer):
-    upload = True
-
-    def take_steps(self, runtime: Runtime, stream: Stream, dst: View, src: View) -> None:
-        detour = self.detour
+def _upload_in_steps(row: Row, memcpy: Memcpy, dst: View, src: View) -> None:
+    runtime = dst.storage.runtime
+    with runtime.lock:
+        src = src.adopted_by(runtime)
+        detour = row.detour
         landing = dst if detour is None else detour.allocate(runtime)
-        if self.has_host_step or self.staged:
+        if row.has_host_step or row.staged:
             src.touch(False, "copy_")
             # The host reads the source now. The transfer may do so instead if nothing can change it first.
-            if runtime.data and (self.staged or _in_flight(src.storage)):
+            if runtime.data and (row.staged or _in_flight(src.storage)):
                 src = _snapshot(runtime, src)
-            runtime.host_work.spend(*self.host_step)
+            runtime.host_work.spend(*row.host_step)
         if detour is None:
-            self.transfer(runtime, stream, src, dst, self.loop.move(runtime, dst, src))
-        else:
-            inward, onward = detour.moves(runtime, dst, landing, src, mover=0)
-            self.transfer(runtime, stream, src, landing, inward)
-            # Even after a blocking transfer, nothing waits for this step.
-            issue(runtime, self.operator.op(landing), stream, dst, landing, onward)
+            memcpy.run(dst, src)
+            return
+        inward, onward = detour.moves(runtime, dst, landing, src, mover=0)
+        memcpy.run(landing, src, inward)
+        # Even after a blocking transfer, nothing waits for this step.
+        issue(
+            runtime, row.operator.op(landing), runtime.host.current_stream(row.device), dst, landing, onward
+        )
 
 
 def _in_flight(storage: Storage) -> bool:
@@ -191,26 +193,27 @@ def _snapshot(runtime: Runtime, src: View) -> View:
     return snapshot
 
 
-class Download(Transfer):
-    upload = False
-
-    def take_steps(self, runtime: Runtime, stream: Stream, dst: View, src: View) -> None:
-        detour = self.detour
+def _download_in_steps(row: Row, memcpy: Memcpy, dst: View, src: View) -> None:
+    runtime = src.storage.runtime
+    with runtime.lock:
+        detour = row.detour
         if detour is None:
-            self.transfer(runtime, stream, dst, src, self.loop.move(runtime, dst, src))
+            memcpy.run(dst, src)
         else:
             packed = detour.allocate(runtime)
             inward, onward = detour.moves(runtime, dst, packed, src, mover=1)
-            issue(runtime, self.operator.op(src), stream, packed, src, inward)
-            self.transfer(runtime, stream, dst, packed, onward)
-        if self.has_host_step:
-            dst.touch(True, "copy_")
-            runtime.host_work.spend(*self.host_step)
+            issue(runtime, row.operator.op(src), runtime.host.current_stream(row.device), packed, src, inward)
+            memcpy.run(dst, packed, onward)
+        if row.has_host_step:
+            dst.adopted_by(runtime).touch(True, "copy_")
+            runtime.host_work.spend(*row.host_step)
 
 
 def plan_transfer(
     elements: Elements, dst: Place, src: Place, non_blocking: bool, legacy: bool = False
 ) -> Plan:
-    if dst.device == HOST:
-        return Download(elements, src, dst, non_blocking, legacy)
-    return Upload(elements, dst, src, non_blocking, legacy)
+    row = Row(elements, dst, src, non_blocking, legacy)
+    memcpy = Memcpy(row)
+    if row.detour is None and not row.has_host_step and not row.staged:
+        return memcpy.run
+    return partial(_upload_in_steps if row.upload else _download_in_steps, row, memcpy)

@@ -37,9 +37,21 @@ class AccessHistory:
     `is_past` says that the accesses were to allocations that have been freed. `last` is the newest task's id.
     """
 
-    __slots__ = ("_accesses", "_index", "_limit", "is_past", "is_write", "last", "stream")
+    __slots__ = (
+        "_accesses",
+        "_forgotten_through",
+        "_index",
+        "_limit",
+        "is_past",
+        "is_write",
+        "last",
+        "stream",
+    )
 
-    def __init__(self, stream: Stream, is_write: bool, is_past: bool) -> None:
+    def __init__(
+        self, stream: Stream, is_write: bool, is_past: bool, forgotten_through: Callable[[Stream], int]
+    ) -> None:
+        self._forgotten_through = forgotten_through
         self.stream = stream
         self.is_write = is_write
         self.is_past = is_past
@@ -57,18 +69,19 @@ class AccessHistory:
     def newest(self) -> Entry:
         return max(self, key=_task_id)
 
-    def add(self, region: Region, task: Task, allocated_at: Site) -> bool:
-        """Returns whether it is time to call `compact`."""
+    def add(self, region: Region, task: Task, allocated_at: Site) -> None:
         self._accesses[region] = task, allocated_at
         self.last = task.id
-        return len(self._accesses) > self._limit
+        if len(self._accesses) > self._limit:
+            self._compact()
 
-    def absorb(self, later: AccessHistory) -> bool:
-        """Take in the same stream's accesses to a later allocation in this memory. Returns as `add` does."""
+    def absorb(self, later: AccessHistory) -> None:
+        """Take in the same stream's accesses to a later allocation in this memory."""
         self._accesses.update(later._accesses)
         if later.last > self.last:
             self.last = later.last
-        return len(self._accesses) > self._limit
+        if len(self._accesses) > self._limit:
+            self._compact()
 
     def conflicts(self, region: Region, ordered_through: int) -> list[Entry]:
         """The accesses that share a byte with `region` and are newer than the id `ordered_through`, newest first."""
@@ -91,8 +104,9 @@ class AccessHistory:
             if rest is not None and not self._has_newer(rest, entry.task):
                 self._accesses[rest] = entry.task, entry.allocated_at
 
-    def compact(self, forgotten_through: int) -> None:
-        """Drop the accesses up to a task's id, and those whose bytes newer accesses cover."""
+    def _compact(self) -> None:
+        """Drop the accesses that every host has waited for, and those whose bytes newer accesses cover."""
+        forgotten_through = self._forgotten_through(self.stream)
         kept = [entry for entry in self if entry.task.id > forgotten_through]
         if len(kept) >= _SWEEP_FROM:
             kept = _uncovered(sorted(kept, key=_task_id, reverse=True))

@@ -57,25 +57,26 @@ class Checker:
         for allocation, region in command.writes:
             if allocation.checker_state.race_free_stream is not stream:
                 self._examine(TaskAccess(task, region, True, allocation.site), allocation)
-        self._findings.raise_pending()
+        if self._findings.to_raise is not None:
+            self._findings.raise_pending()
         for allocation, region in command.reads:
-            self._record(task, allocation, region, False)
+            life: Life = allocation.checker_state
+            history = life.reads.get(stream) or self._history_for(life, stream, is_write=False)
+            history.add(region, task, allocation.site)
+            if life.exposures:
+                self.checksums.watch(allocation, region, task)
         for allocation, region in command.writes:
-            self._record(task, allocation, region, True)
+            life = allocation.checker_state
+            history = life.writes.get(stream) or self._history_for(life, stream, is_write=True)
+            history.add(region, task, allocation.site)
 
-    def _record(self, task: Task, allocation: Allocation, region: Region, is_write: bool) -> None:
-        life: Life = allocation.checker_state
-        stream = task.stream
+    def _history_for(self, life: Life, stream: Stream, is_write: bool) -> AccessHistory:
         # An alias that owns nothing can outlive its allocation.
         holder = life.past if life.is_freed else life
         histories = holder.writes if is_write else holder.reads
-        history = histories.get(stream)
-        if history is None:
-            history = histories[stream] = AccessHistory(stream, is_write, life.is_freed)
-        if history.add(region, task, allocation.site):
-            history.compact(self._forgotten_through(stream))
-        if life.exposures and not is_write:
-            self.checksums.watch(allocation, region, task)
+        if stream not in histories:
+            histories[stream] = AccessHistory(stream, is_write, life.is_freed, self._forgotten_through)
+        return histories[stream]
 
     def _examine(self, access: TaskAccess, allocation: Allocation) -> None:
         """Report the races of one access, and work out whether its stream's next one could have any.
@@ -214,10 +215,9 @@ class Checker:
             self._hand_on(history, life, life.past.writes)
         for history in life.reads.values():
             self._hand_on(history, life, life.past.reads)
-        life.is_freed = True
-        life.race_free_stream = None
         if life.pool_stream is not None:
-            self._reuse.freed(life)
+            self._reuse.freed(life, life.pool_stream)
+        life.end()
 
     def _hand_on(self, history: AccessHistory, life: Life, past: Histories) -> None:
         stream = history.stream
@@ -229,9 +229,8 @@ class Checker:
             self._reuse.note_other_stream(FreedAccess(history.newest(), history.is_write, life))
         older = past.get(stream)
         if older is None or older.last <= forgotten:
-            older = past[stream] = AccessHistory(stream, history.is_write, is_past=True)
-        if older.absorb(history):
-            older.compact(forgotten)
+            older = past[stream] = AccessHistory(stream, history.is_write, True, self._forgotten_through)
+        older.absorb(history)
 
     def released(self, mapping: Mapping, region: Region) -> None:
         """Drop the past of memory that has gone back to the driver."""

@@ -58,6 +58,7 @@ class Life:
         "frees_before",
         "is_freed",
         "is_reused",
+        "last_histories",
         "number_of_free",
         "other_streams_candidates",
         "own_stream_candidates",
@@ -77,6 +78,7 @@ class Life:
     frees_before: int
     number_of_free: int
     is_reused: bool
+    last_histories: tuple[AccessHistory | None, AccessHistory | None]
 
     def __init__(self, allocation: Allocation, pool_stream: Stream | None) -> None:
         self.address = allocation.address
@@ -94,8 +96,13 @@ class Life:
         self.other_streams_candidates: Sequence[FreedAccess] = ()
         self.own_stream_candidates: list[FreedAccess] | None = None
 
+    def end(self) -> None:
+        """Its accesses have been handed on to `past`, where any later ones go too."""
+        self.is_freed = True
+        self.race_free_stream = None
+        self.reads = {}
+        self.writes = {}
+
     def histories(self) -> list[AccessHistory]:
         """All that an access could conflict with: this allocation's first, and then its memory's past."""
-        if self.is_freed:
-            return self.past.histories()
         return [*self.writes.values(), *self.reads.values(), *self.past.histories()]

@@ -43,12 +43,13 @@ class PotentialReuse:
             accesses = self._unforgotten(pool)
             life.other_streams_candidates = [each for each in accesses if _could_hold(each.life, life)]
 
-    def freed(self, life: Life) -> None:
+    def freed(self, life: Life, pool_stream: Stream) -> None:
         """Call this once the life's histories hold only what could still race."""
         self._frees = life.number_of_free = self._frees + 1
         life.other_streams_candidates = ()
         life.own_stream_candidates = None
-        if life.pool_stream in life.reads or life.pool_stream in life.writes:
+        life.last_histories = life.reads.get(pool_stream), life.writes.get(pool_stream)
+        if any(life.last_histories):
             unused = self._unused[life.pool]
             unused.insert(bisect_left(unused, life.address, key=_address), life)
 
@@ -89,7 +90,7 @@ class PotentialReuse:
         forgotten = self._forgotten_through(pool_stream)
         for freed in self._unused[life.pool]:
             if freed.number_of_free <= life.frees_before and _could_hold(freed, life):
-                for history in (freed.reads.get(pool_stream), freed.writes.get(pool_stream)):
+                for history in freed.last_histories:
                     if history is not None and history.last > forgotten:
                         yield FreedAccess(history.newest(), history.is_write, freed)
 

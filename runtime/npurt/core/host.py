@@ -101,27 +101,21 @@ class Host:
         self._devices.check(index)
         selection.set(replace(self.selection(), host=self, thread=get_ident(), device=index))
 
-    def set_stream(self, stream: Stream) -> None:
-        """Make a stream and its device current."""
+    def set_stream(self, stream: Stream, for_block: bool = False) -> None:
+        """Make a stream and its device current. With `for_block`, that lasts until the matching `leave_stream`."""
         old = self.selection()
-        self._select(old, stream, old.entered, old.outer)
-
-    def enter_stream(self, stream: Stream) -> None:
-        """As `set_stream`, until the matching `leave_stream`."""
-        old = self.selection()
-        self._select(old, stream, stream, old)
-
-    def _select(
-        self, old: Selection, stream: Stream, entered: Stream | None, outer: Selection | None
-    ) -> None:
         device = stream.device.index
-        selection.set(Selection(self, get_ident(), device, {**old.streams, device: stream}, entered, outer))
+        streams = {**old.streams, device: stream}
+        if for_block:
+            selection.set(Selection(self, get_ident(), device, streams, stream, old))
+        else:
+            selection.set(Selection(self, get_ident(), device, streams, old.entered, old.outer))
         for instrument in self._instruments.active:
             instrument.stream_changed(_stream_beside(stream, old), stream)
 
 
 def leave_stream() -> None:
-    """Go back to the streams and the device from before the innermost `Host.enter_stream`."""
+    """Go back to the streams and the device from before the innermost `Host.set_stream` that was for a block."""
     inner = selection.get()
     host, entered, outer = inner.host, inner.entered, inner.outer
     if host is None or entered is None or outer is None:

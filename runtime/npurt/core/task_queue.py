@@ -66,7 +66,6 @@ class TaskQueue:
     """
 
     __slots__ = (
-        "_longest_backlog_ns",
         "capacity",
         "depth",
         "failure",
@@ -75,6 +74,7 @@ class TaskQueue:
         "host_ns",
         "is_new",
         "is_on",
+        "longest_backlog_ns",
         "stalled",
         "submit_ns",
         "waits",
@@ -100,11 +100,7 @@ class TaskQueue:
         self.failure: Exception | None = None
         self.failure_seen = False
         # If the worker is further behind the host than this, every slot is taken.
-        self._longest_backlog_ns = max(self.capacity - 1, 0) * self.submit_ns
-
-    def may_block(self, task: Task) -> bool:
-        """Whether the host may have to wait as it adds a task."""
-        return self.is_new or self.free_at - task.issued > self._longest_backlog_ns or self.would_stall(task)
+        self.longest_backlog_ns = max(self.capacity - 1, 0) * self.submit_ns
 
     def would_stall(self, task: Task) -> bool:
         return bool(self.stalled) or len(task.stream.pending) >= self.depth

@@ -11,18 +11,19 @@ from typing import NamedTuple
 _LIBRARIES = frozenset({"npusim", "npurt", "torch", "torch_npu", "numpy", "contextlib", "copy", "pickle"})
 # Packages that only start the user's code, and would bury it in a stack.
 _LAUNCHERS = frozenset({"runpy", "trio", "threading", "importlib"})
-_CACHED_PLACES = 1 << 14
+_KEPT_SITES = 1 << 14
 
 
 class Site:
     """An instruction in the user's code. `callers`, innermost first, is empty unless stacks were requested."""
 
-    __slots__ = ("callers", "code", "offset")
+    __slots__ = ("_place", "callers", "code", "offset")
 
     def __init__(self, code: CodeType, offset: int, callers: tuple[Site, ...] = ()) -> None:
         self.code = code
         self.offset = offset
         self.callers = callers
+        self._place: Place | None = None
 
     @property
     def key(self) -> tuple[int, int]:
@@ -49,8 +50,8 @@ class _IsLibrary(dict[object, bool]):
 
 _is_library = _IsLibrary()
 _stack_requests = 0
-# By a site's key. Each entry holds the code object, so that no other can take its id.
-_places: dict[tuple[int, int], tuple[Place, CodeType]] = {}
+# By key, so that a line which runs again makes no new object. Each site keeps its code, and so that id, alive.
+_sites: dict[tuple[int, int], Site] = {}
 
 
 def request_stacks(wanted: bool) -> None:
@@ -69,7 +70,7 @@ def here() -> Site:
         frame = caller
     if _stack_requests:
         return Site(frame.f_code, frame.f_lasti, tuple(_user_sites(frame.f_back)))
-    return Site(frame.f_code, frame.f_lasti)
+    return _sites.get((id(frame.f_code), frame.f_lasti)) or _site_of(frame)
 
 
 def here_with_stack() -> Site:
@@ -82,19 +83,21 @@ def here_with_stack() -> Site:
 
 
 def place(site: Site) -> Place:
-    key = site.key
-    entry = _places.get(key)
-    if entry is None:
-        if len(_places) > _CACHED_PLACES:
-            _places.clear()
-        entry = _places[key] = _look_up(site), site.code
-    found, _ = entry
-    return found
+    if site._place is None:
+        site._place = _look_up(site)
+    return site._place
 
 
 def stack_of(site: Site) -> list[Place]:
     """The site's frames, innermost first."""
     return [place(each) for each in (site, *site.callers)]
+
+
+def _site_of(frame: FrameType) -> Site:
+    if len(_sites) > _KEPT_SITES:
+        _sites.clear()
+    site = Site(frame.f_code, frame.f_lasti)
+    return _sites.setdefault(site.key, site)
 
 
 def _look_up(site: Site) -> Place:
@@ -114,5 +117,5 @@ def _user_sites(frame: FrameType | None) -> Iterator[Site]:
         if package == "_pytest" or frame.f_globals.get("_STARTS_USER_CODE"):
             return
         if package not in _LIBRARIES and package not in _LAUNCHERS:
-            yield Site(frame.f_code, frame.f_lasti)
+            yield _site_of(frame)
         frame = frame.f_back

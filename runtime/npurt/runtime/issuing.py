@@ -54,7 +54,8 @@ class Issuer:
             host.now = task.issued
             self._executor.last_id = task.id
             stream.last = task
-            if queue.may_block(task):
+            is_full = queue.free_at - task.issued > queue.longest_backlog_ns
+            if is_full or queue.is_new or queue.would_stall(task):
                 self._queue_and_wait(task)
             else:
                 self._executor.submit(task, task.issued)
@@ -72,9 +73,9 @@ class Issuer:
             self._executor.submit(task, task.issued)
         if queue.is_new:
             queue.is_new = False
-            self._waits.block_on_queue(queue, 0, wait_causes.DRAIN)
+            self._waits.block_on_queue(queue, 0, wait_causes.DRAIN, task.site)
         else:
-            self._waits.block_on_queue(queue, queue.capacity, wait_causes.BACK_PRESSURE)
+            self._waits.block_on_queue(queue, queue.capacity, wait_causes.BACK_PRESSURE, task.site)
 
     def reject(self, stream: Stream, name: str, cause: Exception) -> None:
         """Fail the submission of a task. With a queue, the next call on it raises, as does every later one."""
@@ -103,7 +104,7 @@ class Issuer:
             recorders_queue = point.task.stream.queue
             if recorders_queue is not waiter.queue and waiter.device.settings.mode == "per-stream":
                 # Two workers keep no order between them, so the caller waits until the record is submitted.
-                self._waits.block_on_queue(recorders_queue, 0, wait_causes.QUEUED_RECORD)
+                self._waits.block_on_queue(recorders_queue, 0, wait_causes.QUEUED_RECORD, task.site)
 
     def wait_stream(self, waiter: Stream, other: Stream) -> None:
         with self._calls.lock:

@@ -15,7 +15,7 @@ from npurt.core.tasks import Task
 from npurt.core.trace import HostStep, Trace
 from npurt.core.wait_causes import WaitCause
 from npurt.reporting.findings import Findings
-from npurt.reporting.sites import here
+from npurt.reporting.sites import Site, here
 from npurt.runtime.calls import Calls
 from npurt.scheduling.schedule import Schedule
 from npurt.support.errors import TaskError
@@ -83,7 +83,7 @@ class Waits:
     def _synchronize(self, stream: Stream, points: Sequence[Point], cause: WaitCause, start: int) -> None:
         awaited = self._wait_for_tasks([point.task for point in points]) if points else None
         self._host.now += stream.device.profile.timing.sync
-        self._trace_wait(cause, start, awaited)
+        self._trace.add(HostStep("wait", cause.name, start, self._host.now, here(), 0, awaited, cause))
         self._observe_completion(stream, points)
 
     def query_stream(self, stream: Stream) -> bool:
@@ -148,19 +148,19 @@ class Waits:
             self._calls.begin()
             start = self._host.now
             awaited = self._drain(stream)
-            self._trace_wait_if_any(wait_causes.DRAIN, start, awaited)
+            self._trace_wait_if_any(wait_causes.DRAIN, here(), start, awaited)
 
-    def block_on_queue(self, queue: TaskQueue, count: int, cause: WaitCause) -> None:
+    def block_on_queue(self, queue: TaskQueue, count: int, cause: WaitCause, site: Site) -> None:
         """Block until at most `count` tasks are left in a queue."""
         start = self._host.now
         awaited = self._wait_for_queue(queue, count)
-        self._trace_wait_if_any(cause, start, awaited)
+        self._trace_wait_if_any(cause, site, start, awaited)
 
     def block_without_order(self, tasks: Sequence[Task], cause: WaitCause) -> None:
         """Block until the tasks are done."""
         start = self._host.now
         awaited = self._wait_for_tasks(tasks)
-        self._trace_wait_if_any(cause, start, awaited)
+        self._trace_wait_if_any(cause, here(), start, awaited)
 
     def sleep(self, tasks: Sequence[Task], limit: float) -> None:
         """Let time pass until one of the tasks ends, or until `limit`."""
@@ -213,12 +213,9 @@ class Waits:
                 awaited = task
         return awaited
 
-    def _trace_wait(self, cause: WaitCause, start: int, awaited: Task | None) -> None:
-        self._trace.add(HostStep("wait", cause.name, start, self._host.now, here(), 0, awaited, cause))
-
-    def _trace_wait_if_any(self, cause: WaitCause, start: int, awaited: Task | None) -> None:
+    def _trace_wait_if_any(self, cause: WaitCause, site: Site, start: int, awaited: Task | None) -> None:
         if self._host.now > start:
-            self._trace_wait(cause, start, awaited)
+            self._trace.add(HostStep("wait", cause.name, start, self._host.now, site, 0, awaited, cause))
 
     # The end of a simulation
 

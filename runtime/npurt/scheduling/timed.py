@@ -25,6 +25,7 @@ class Timed(Schedule):
         # The task's id settles ties.
         self._heap: list[tuple[int, int, Task]] = []
         self._behind_gates: dict[Gate, list[Task]] = {}
+        self._next_batch = _BATCH_NS
 
     def reached_head(self, task: Task) -> None:
         time = task.stream.free_at
@@ -38,7 +39,8 @@ class Timed(Schedule):
             heappush(self._heap, (time, task.id, task))
 
     def issued(self, task: Task) -> None:
-        if self._next_time() + _BATCH_NS < task.issued:
+        if self.host.now >= self._next_batch:
+            self._next_batch = self.host.now + _BATCH_NS
             self._run(self.host.now)
 
     def catch_up(self) -> None:
