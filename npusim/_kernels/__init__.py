@@ -1,4 +1,7 @@
-"""The loops that move and convert elements. They work on carriers: see `npusim._layout.dtypes.dtype`."""
+"""The loops that move and convert elements.
+
+They work on carriers. A dtype's carrier is the numpy dtype that holds its bits, such as uint16 for bfloat16.
+"""
 
 from npusim._kernels.casts import CopyKernel
 from npusim._kernels.copies import can_be_undefined, copy_kernel

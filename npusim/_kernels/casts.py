@@ -24,7 +24,10 @@ _MAX_DIMENSIONS = 64
 
 @dataclass(frozen=True)
 class Cast:
-    """What a copy does to each element. As in PyTorch, `conj` and `neg` apply after the conversion."""
+    """What a copy does to each element: `of` is the source's dtype, and `to` the destination's.
+
+    As in PyTorch, `conj` and `neg` apply after the conversion.
+    """
 
     to: dtype
     of: dtype
@@ -50,6 +53,11 @@ class Cast:
         """PyTorch's vectorised conversions set every bit of a NaN; its others give the usual one."""
         return 0xFFFF if self.of in (dtypes.float32, dtypes.float64) else 0x7FC0
 
+    def negates_part(self, index: int) -> bool:
+        """Whether the real part (0) or the imaginary part (1) changes sign. Two changes cancel out."""
+        conjugated = self.conj and index == 1
+        return self.neg != conjugated
+
     def run(self, dst: Array, src: Array) -> bool:
         """Copy between carriers of equal shape. True means that the device met an undefined cast."""
         if not dst.size:
@@ -58,7 +66,8 @@ class Cast:
             if dst.size <= _PIECE:
                 if not 0 < dst.ndim < _MAX_DIMENSIONS:
                     # numpy makes scalars of 0-d results, and a complex number's parts need a spare axis.
-                    dst, src = dst.squeeze()[None], src.squeeze()[None]
+                    dst = dst.squeeze()[None]
+                    src = src.squeeze()[None]
                 return self._convert(dst, src)
             flags: Any = ["external_loop", "buffered", "copy_if_overlap"]
             with np.nditer([dst, src], flags, [["writeonly"], ["readonly"]], buffersize=_PIECE) as pieces:
@@ -79,7 +88,7 @@ class Cast:
                 target[...] = 0
             else:
                 target[...] = sources[index] if self.to is self.of else self._encode(sources[index])
-            if self.neg != (self.conj and index == 1):
+            if self.negates_part(index):
                 _negate(target, self.to)
         return undefined
 

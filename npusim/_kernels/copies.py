@@ -49,16 +49,23 @@ def _kernel(to: dtype, of: dtype, conj: bool, neg: bool, on_device: bool, small:
         require_numbers("copy_", to, of)
     if neg and to.kind not in ("signed", "complex") and to.name not in _NEGATABLE:
         raise NotImplementedError(f"\"neg\" not implemented for '{to.scalar_type}'")
-    cast = Cast(to, of, conj and to.is_complex, neg, on_device and Cast(to, of).truncates)
+    # Flags that make no difference are dropped, so that equal casts share their machine code.
+    conj = conj and to.is_complex
+    on_device = on_device and can_be_undefined(to, of)
+    cast = Cast(to, of, conj, neg, on_device)
     plain = _numpy_kernel(cast)
     return plain if small else Dispatcher(cast, plain).copy
 
 
 def _numpy_kernel(cast: Cast) -> CopyKernel:
     """Plain assignment where it is exact and cannot warn, and otherwise the general conversion."""
-    to, of = cast.to, cast.of
+    to = cast.to
+    of = cast.of
     from_integers = of.kind in ("bool", "signed", "unsigned") and to.is_native and to is not dtypes.float16
-    return _assign if cast.keeps_bits or (from_integers and not cast.conj and not cast.neg) else cast.run
+    changes_sign = cast.conj or cast.neg
+    if cast.keeps_bits or (from_integers and not changes_sign):
+        return _assign
+    return cast.run
 
 
 def _assign(dst: Array, src: Array) -> None:

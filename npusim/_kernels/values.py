@@ -106,7 +106,8 @@ def unpack(array: Array, of: dtype) -> Array:
     """The values in packed bytes: float32 for FP4, int8 for int4. The last size is doubled."""
     _require_packed(array, of)
     codes = np.empty((*array.shape[:-1], 2 * array.shape[-1]), np.uint8)
-    codes[..., 0::2], codes[..., 1::2] = array & 0xF, array >> 4
+    codes[..., 0::2] = array & 0xF
+    codes[..., 1::2] = array >> 4
     return (codes << 4).view(np.int8) >> 4 if of is dtypes.int4 else decode(codes, of)
 
 

@@ -1,11 +1,13 @@
 """When machine code is used, and that it is safe in any process."""
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,12 +19,12 @@ from npusim._layout import dtypes
 
 
 class Counted:
-    """A float32 copy with a tuner of its own, which counts the times that numpy served."""
+    """A float32 copy with a compiler of its own, which counts the times that numpy served."""
 
     def __init__(self):
         self.numpy_calls = 0
         self.copy = dispatch.Dispatcher(
-            Cast(dtypes.float32, dtypes.float32), self.plain, dispatch.Tuner()
+            Cast(dtypes.float32, dtypes.float32), self.plain, dispatch.LazyCompiler()
         ).copy
 
     def plain(self, dst, src):
@@ -32,8 +34,7 @@ class Counted:
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(dispatch, "LOAD_SECONDS", 0)
-    monkeypatch.setattr(dispatch, "COMPILE_SECONDS", 0)
+    monkeypatch.setattr(dispatch, "COMPILE_AFTER_SECONDS", 0)
     return Counted()
 
 
@@ -41,25 +42,33 @@ def square():
     return np.arange(512 * 512, dtype=np.float32).reshape(512, 512)
 
 
-@pytest.mark.parametrize(("age", "one_source", "numpy_calls"), [(9, True, 2), (0.1, True, 6), (9, False, 6)])
-def test_a_loop_is_tuned_unless_the_script_is_short(monkeypatch, age, one_source, numpy_calls):
-    monkeypatch.setattr(dispatch.time, "thread_time", lambda: age)
-    monkeypatch.setattr(dispatch.time, "perf_counter", lambda: 0.0)
-    kernel = Counted()
-    for src in [square()] * 6 if one_source else [square() for _ in range(6)]:
-        dst = np.zeros_like(src)
-        kernel.copy(dst, src.T)
-        assert np.array_equal(dst, src.T)
-    assert kernel.numpy_calls == numpy_calls
+@pytest.fixture
+def slow_numpy(monkeypatch):
+    """Each copy in numpy seems to take 0.1 s."""
+    ticks = itertools.count(step=0.1)
+    monkeypatch.setattr(dispatch, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    return Counted()
 
 
-def test_time_in_numpy_pays_for_tuning(monkeypatch):
-    ticks = iter(np.arange(0, 100, 0.1))
-    monkeypatch.setattr(dispatch.time, "perf_counter", lambda: next(ticks))
-    kernel = Counted()
-    for src in [square() for _ in range(6)]:
-        kernel.copy(np.zeros_like(src), src.T)
-    assert kernel.numpy_calls == 3
+@pytest.mark.parametrize("buffers", [1, 2, 6])
+def test_time_in_numpy_alone_decides_when_to_compile(slow_numpy, buffers):
+    sources = [square() + index for index in range(buffers)]
+    for turn in range(6):
+        src = sources[turn % buffers].T
+        dst = np.zeros(src.shape, np.float32)
+        slow_numpy.copy(dst, src)
+        assert np.array_equal(dst, src)
+    assert slow_numpy.numpy_calls == 3
+
+
+def test_compiled_code_serves_other_shapes_but_new_code_waits_again(slow_numpy):
+    for _ in range(4):
+        slow_numpy.copy(square(), square().T)
+    slow_numpy.copy(square()[:256], square().T[:256])
+    assert slow_numpy.numpy_calls == 3
+    for _ in range(6):
+        slow_numpy.copy(square()[:, :256], square()[:, ::2])
+    assert slow_numpy.numpy_calls == 6
 
 
 def test_arrays_that_break_the_promises_go_to_numpy(eager):
@@ -110,8 +119,13 @@ def transpose(to=dtypes.float32, seed=0):
     copy_kernel(to, dtypes.float32)(dst, src)
     assert np.array_equal(dst, src.astype(to.carrier))
 """
-EAGER = "dispatch.LOAD_SECONDS = dispatch.COMPILE_SECONDS = 0"
-NUMPY_UNUSED = "assert dispatch.TUNER.numpy_seconds == 0"
+EAGER = """
+dispatch.COMPILE_AFTER_SECONDS = 0
+fallbacks = []
+timed_numpy_copy = dispatch.Dispatcher._timed_numpy_copy
+dispatch.Dispatcher._timed_numpy_copy = lambda *args: fallbacks.append(args) or timed_numpy_copy(*args)
+"""
+NUMPY_UNUSED = "assert not fallbacks"
 
 
 def run_script(*pieces, cwd=None, **environment):

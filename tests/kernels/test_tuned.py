@@ -121,7 +121,7 @@ def test_random_layouts(run, to, of):
 
 
 def test_writing_past_the_cache(run, monkeypatch):
-    monkeypatch.setattr(blocking, "STREAMING_BYTES", 0)
+    monkeypatch.setattr(blocking, "BYPASS_CACHE_BYTES", 0)
     check_layouts(run, Cast(dtypes.float32, dtypes.float32), 60, [3, 32, 64, 80, 131])
 
 

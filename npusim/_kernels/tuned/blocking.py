@@ -20,7 +20,7 @@ BOX_BYTES = 16 << 10, 128 << 10
 # A box reads and writes runs of about this length where it can, for the sake of the CPU's prefetcher.
 RUN_BYTES = 512
 # A destination larger than this would only flush the cache, so it is written past it.
-STREAMING_BYTES = 24 << 20
+BYPASS_CACHE_BYTES = 24 << 20
 # An axis up to this long is taken whole by a tile, whether or not its size is a power of two.
 SHORT_AXIS = 8
 # The longest tile of one row.
@@ -108,8 +108,8 @@ class Blocking:
         self.steps = axes[across].dst, axes[0].src
         self._count = math.prod(axis.size for axis in axes)
         self.bytes_touched = self._count * (dst_itemsize + src_itemsize)
-        self.streams = (
-            self._count * dst_itemsize > STREAMING_BYTES
+        self.bypass_cache = (
+            self._count * dst_itemsize > BYPASS_CACHE_BYTES
             and self.tile.fills_lines(dst_itemsize)
             and (self.tile.dst == "block" or self.steps[0] % CACHE_LINE == 0)
         )
@@ -118,29 +118,46 @@ class Blocking:
         dst_itemsize, src_itemsize = self._itemsizes
         along = self._axes[0]
         dst: Access = "block" if along.dst == dst_itemsize else "strided"
-        src: Access = "block" if along.src == src_itemsize else "strided" if along.src else "same"
-        longest = SHORT_AXIS if "strided" in (dst, src) else min(64, ROW_BYTES // max(self._itemsizes))
-        return Tile(1, along.size if along.size <= SHORT_AXIS else _side(along.size, longest), dst, src)
+        src: Access
+        if along.src == src_itemsize:
+            src = "block"
+        elif along.src:
+            src = "strided"
+        else:
+            src = "same"
+        if along.size <= SHORT_AXIS:
+            columns = along.size
+        elif "strided" in (dst, src):
+            columns = _side(along.size, SHORT_AXIS)
+        else:
+            columns = _side(along.size, min(64, ROW_BYTES // max(self._itemsizes)))
+        return Tile(1, columns, dst, src)
 
     def _transposing_tile(self, across: Axis, vector_bytes: int) -> Tile:
         along = self._axes[0]
         side = min(16, max(4, vector_bytes // self._itemsizes[0]))
-        # LLVM weaves five to seven vectors together a lane at a time.
+        # Sizes 5 to 7 are left out: LLVM interleaves that many vectors one element at a time, which is slow.
         dst_is_block = along.size in (2, 3, 4, 8) and across.dst == along.size * along.dst
         src_is_block = across.size <= SHORT_AXIS and along.src == across.size * across.src
         # A short axis leaves registers free for a longer stretch of the other one.
         long_side = max(side, vector_bytes // max(self._itemsizes))
-        rows = across.size if src_is_block else _side(across.size, long_side if dst_is_block else side)
-        columns = along.size if dst_is_block else _side(along.size, long_side if src_is_block else side)
-        return Tile(rows, columns, "block" if dst_is_block else "runs", "block" if src_is_block else "runs")
+        if dst_is_block and src_is_block:
+            return Tile(across.size, along.size, "block", "block")
+        if dst_is_block:
+            return Tile(_side(across.size, long_side), along.size, "block", "runs")
+        if src_is_block:
+            return Tile(across.size, _side(along.size, long_side), "runs", "block")
+        return Tile(_side(across.size, side), _side(along.size, side), "runs", "runs")
 
     def walk(self) -> Walk:
-        box, extents = self._box(), list(self._extents)
+        box = self._box()
+        extents = list(self._extents)
         by_dst = list(range(len(box)))
         # Gathered elements share their cache lines with the tiles that are next to them in the source.
         order = list(dict.fromkeys(self._source_order() + by_dst)) if self.tile.src == "strided" else by_dst
         swept = next((index for index in order if box[index] > extents[index]), 0)
-        advance, extents[swept] = extents[swept], box[swept]
+        advance = extents[swept]
+        extents[swept] = box[swept]
         return Walk(
             boxes=self._cover([axis.size for axis in self._axes], box, by_dst),
             sweeps=self._cover(box, extents, order),
@@ -172,7 +189,8 @@ class Blocking:
 
     def _fit(self, index: int, wanted: int) -> int:
         """An extent near `wanted`, of whole tiles, that covers an axis with little written twice."""
-        size, tile = self._axes[index].size, self._extents[index]
+        size = self._axes[index].size
+        tile = self._extents[index]
         boxes = max(1, round(size / max(wanted, 1)))
         return min(size, math.ceil(size / (boxes * tile)) * tile)
 
@@ -180,7 +198,9 @@ class Blocking:
         """The offsets of pieces that cover a whole, with the axes in `order` from fastest to slowest."""
         offsets: NDArray[np.int64] = np.zeros((1, 2), np.int64)
         for index in order:
-            axis, size, extent = self._axes[index], whole[index], piece[index]
+            axis = self._axes[index]
+            size = whole[index]
+            extent = piece[index]
             if extent < size:
                 starts = np.minimum(np.arange(0, size, extent), size - extent)
                 offsets = (np.outer(starts, (axis.dst, axis.src))[:, None] + offsets).reshape(-1, 2)

@@ -9,7 +9,7 @@ from typing import Any
 from npusim._kernels.casts import Cast, CopyKernel
 from npusim._kernels.tuned import machine
 from npusim._kernels.tuned.blocking import Axis, Blocking, Tile
-from npusim._kernels.tuned.crew import MAX_THREADS, Crew, make_job
+from npusim._kernels.tuned.thread_pool import MAX_THREADS, ThreadPool, make_job
 from npusim._kernels.tuned.tiles import box_argument, compile_box_copy
 from npusim._layout import dtypes
 
@@ -19,16 +19,20 @@ BYTES_PER_THREAD = 256 << 10
 
 def thread_count() -> int:
     """As many threads as the process has cores, or OMP_NUM_THREADS, which also rules PyTorch and numpy."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    return max(1, min(int(asked) if asked.isdecimal() else cores, cores, MAX_THREADS))
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
+    else:
+        cores = os.cpu_count() or 1
+    setting = os.environ.get("OMP_NUM_THREADS", "")
+    wanted = int(setting) if setting.isdecimal() else cores
+    return max(1, min(wanted, cores, MAX_THREADS))
 
 
 class Compiler:
     """The code compiled so far, and the threads that run it."""
 
     def __init__(self) -> None:
-        self._crew = Crew()
+        self._pool = ThreadPool()
         self._box_copies: dict[tuple[Cast, Tile], Any] = {}
 
     def block(self, cast: Cast, axes: list[Axis]) -> Blocking | None:
@@ -39,18 +43,18 @@ class Compiler:
         return Blocking(axes, cast.to.itemsize, cast.of.itemsize, machine.VECTOR_BYTES)
 
     def has_code(self, cast: Cast, blocking: Blocking) -> bool:
-        return (_plainest(cast), blocking.tile) in self._box_copies
+        return (_canonical(cast), blocking.tile) in self._box_copies
 
     def build(self, cast: Cast, blocking: Blocking) -> CopyKernel:
         """A kernel for arrays of just this layout, which do not overlap."""
-        variant = _plainest(cast), blocking.tile
+        variant = _canonical(cast), blocking.tile
         if variant not in self._box_copies:
             self._box_copies[variant] = compile_box_copy(*variant)
         walk = blocking.walk()
         threads = max(1, min(thread_count(), blocking.bytes_touched // BYTES_PER_THREAD, len(walk.boxes)))
         argument = box_argument(blocking, walk)
         job = make_job(self._box_copies[variant].address, walk.boxes, argument, threads)
-        return functools.partial(self._crew.run, job, threads)
+        return functools.partial(self._pool.run, job, threads)
 
 
 _BITS = {
@@ -59,6 +63,6 @@ _BITS = {
 }
 
 
-def _plainest(cast: Cast) -> Cast:
+def _canonical(cast: Cast) -> Cast:
     """Copies that keep their bits share the code for their item size."""
     return Cast(_BITS[cast.to.itemsize], _BITS[cast.to.itemsize]) if cast.keeps_bits else cast

@@ -31,7 +31,8 @@ class Converter:
 
     def convert(self, parts: list[Value]) -> list[Value]:
         """The destination's parts (one, or two if it is complex) from the source's."""
-        code, cast = self._code, self._cast
+        code = self._code
+        cast = self._cast
         to = cast.to.to_real()
         if cast.to is dtypes.bool and cast.of is not dtypes.bool:
             truth = functools.reduce(code.or_, map(self._is_nonzero, parts))
@@ -40,10 +41,7 @@ class Converter:
             parts = [self._convert_part(part) for part in (parts if cast.to.is_complex else parts[:1])]
             if cast.to.is_complex and not cast.of.is_complex:
                 parts.append(parts[0].type(0))
-        return [
-            self._negate(part) if cast.neg != (cast.conj and index == 1) else part
-            for index, part in enumerate(parts)
-        ]
+        return [self._negate(part) if cast.negates_part(index) else part for index, part in enumerate(parts)]
 
     def _negate(self, bits: Value) -> Value:
         if self._cast.to.kind in ("signed", "unsigned"):
@@ -57,7 +55,9 @@ class Converter:
         return self._code.fcmp_unordered("!=", values, values.type(0.0))
 
     def _convert_part(self, bits: Value) -> Value:
-        code, of, to = self._code, self._cast.of.to_real(), self._cast.to.to_real()
+        code = self._code
+        of = self._cast.of.to_real()
+        to = self._cast.to.to_real()
         if of is self._cast.to:
             return bits
         if of is to is dtypes.float16:
@@ -72,12 +72,15 @@ class Converter:
         if to.is_floating_point:
             floats = vector(DOUBLE if to is dtypes.float64 else SINGLE, bits)
             return self._encode((code.sitofp if of.is_signed else code.uitofp)(bits, floats))
-        resize = code.trunc if to.itemsize < of.itemsize else code.sext if of.is_signed else code.zext
-        return resize(bits, vector(lane_type(to), bits))
+        result = vector(lane_type(to), bits)
+        if to.itemsize < of.itemsize:
+            return code.trunc(bits, result)
+        return code.sext(bits, result) if of.is_signed else code.zext(bits, result)
 
     def _decode(self, bits: Value) -> Value:
         """A floating source's values, as singles or doubles."""
-        code, of = self._code, self._cast.of.to_real()
+        code = self._code
+        of = self._cast.of.to_real()
         if of in FORMATS:
             return widen(code, FORMATS[of], bits)
         if of is dtypes.bfloat16:
@@ -87,7 +90,8 @@ class Converter:
         return code.fpext(values, vector(SINGLE, bits)) if of is dtypes.float16 else values
 
     def _encode(self, values: Value) -> Value:
-        code, to = self._code, self._cast.to.to_real()
+        code = self._code
+        to = self._cast.to.to_real()
         result = vector(lane_type(to), values)
         if to is dtypes.float64:
             return code.bitcast(code.fpext(values, vector(DOUBLE, values)), result)
@@ -104,7 +108,9 @@ class Converter:
         return bits
 
     def _truncate(self, values: Value) -> Value:
-        code, to, number = self._code, self._cast.to, values.type
+        code = self._code
+        to = self._cast.to
+        number = values.type
         if self._cast.on_device:
             low, high = defined_range(to, np.dtype(np.float64 if number.element == DOUBLE else np.float32))
             outside = code.or_(

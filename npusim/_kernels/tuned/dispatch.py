@@ -1,8 +1,9 @@
 """Deciding, copy by copy, between numpy and machine code. Both give the same bytes.
 
-Loading numba takes a good part of a second, which a short script should never pay. So numpy serves until
-it has itself used about that much time, or until a program that is no longer short is seen to loop over
-one large copy. The decision reads real clocks, but it changes nothing except how long the real copy takes.
+Loading numba and compiling take a good part of a second, which a short script should never pay. So there is
+one rule: a cast uses numpy until that has taken `COMPILE_AFTER_SECONDS`. Its next copy is then compiled, and
+the count starts again. Code that has been compiled serves every later copy that it suits.
+The rule reads a real clock, but it changes nothing except how long the real copy takes.
 
 Compiling happens in the calling thread. In the background it would hold the GIL just as long, and numba
 would meanwhile swap the process's warning filters and hold import locks across a fork.
@@ -14,6 +15,7 @@ import functools
 import logging
 import threading
 import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,18 +26,11 @@ from npusim._kernels.tuned.blocking import Axis, simplify
 if TYPE_CHECKING:
     from npusim._kernels.tuned.compiler import Compiler
 
+COMPILE_AFTER_SECONDS = 0.25
 # Below this, finding the machine code takes about as long as numpy takes to do the copy.
 SMALL_BYTES = 64 << 10
-# From here on, cutting up a layout pays even if it is used only once, and a loop is worth noticing.
-LARGE_BYTES = 512 << 10
-
-# Seconds in numpy that pay for loading numba, and then for each further piece of code.
-LOAD_SECONDS = 0.25
-COMPILE_SECONDS = 0.05
-# A thread that has used this much CPU time is not running a short script.
-SHORT_SCRIPT_SECONDS = 1.5
-# Repeats of a copy, from one source and with little else between them, that make a loop.
-LOOP_REPEATS = 2
+# Only several threads can beat a plain memcpy, and a smaller one is not worth sharing among them.
+THREADED_MEMCPY_BYTES = 512 << 10
 
 _LAYOUTS_KEPT = 128
 # The work that numpy may spend on proving two interleaved views disjoint. Its stubs allow only 0 and -1.
@@ -44,26 +39,21 @@ _OVERLAP_EFFORT: Any = 1000
 Sizes = tuple[int, ...]
 
 
-class Tuner:
-    """The compiler, once it has been paid for, and the account of what has been."""
+class LazyCompiler:
+    """Loads the compiler on first need. If numba ever fails, it warns once and compiles nothing more."""
 
     def __init__(self) -> None:
-        self.numpy_seconds = 0.0
         self._compiler: Compiler | None = None
         self._failed = False
         # Never waited for: whoever finds it held uses numpy. That covers signal handlers and forks too.
         self._lock = threading.Lock()
 
-    def tune(self, cast: Cast, axes: list[Axis], numpy_seconds: float, looping: bool) -> CopyKernel | None:
-        """Machine code for a copy, if it is at hand or worth compiling for a cast that has cost this much."""
-        if self._compiler is None:
-            looping = looping and time.thread_time() >= SHORT_SCRIPT_SECONDS
-            if not looping and self.numpy_seconds < LOAD_SECONDS:
-                return None
+    def kernel(self, cast: Cast, axes: list[Axis], may_compile: bool) -> CopyKernel | None:
+        """Machine code for a copy, or None. Unless `may_compile`, only code that exists already is used."""
         if self._failed or not self._lock.acquire(blocking=False):
             return None
         try:
-            return self._compile(cast, axes, looping or numpy_seconds >= COMPILE_SECONDS)
+            return self._kernel(cast, axes, may_compile)
         except Exception as error:
             self._failed = True
             logging.getLogger("npusim").warning(
@@ -73,80 +63,85 @@ class Tuner:
         finally:
             self._lock.release()
 
-    def _compile(self, cast: Cast, axes: list[Axis], paid: bool) -> CopyKernel | None:
+    def _kernel(self, cast: Cast, axes: list[Axis], may_compile: bool) -> CopyKernel | None:
         if self._compiler is None:
+            if not may_compile:
+                return None
             from npusim._kernels.tuned.compiler import Compiler
 
             self._compiler = Compiler()
         blocking = self._compiler.block(cast, axes)
-        if blocking is None or not (paid or self._compiler.has_code(cast, blocking)):
+        if blocking is None:
             return None
-        return self._compiler.build(cast, blocking)
+        if may_compile or self._compiler.has_code(cast, blocking):
+            return self._compiler.build(cast, blocking)
+        return None
 
 
-TUNER = Tuner()
+_SHARED_COMPILER = LazyCompiler()
 
 
-class _Route:
-    """One layout of one cast: its machine code once it has any, and until then how it has been used."""
+@dataclass(slots=True)
+class _CopyLayout:
+    """The axes of copies with one shape and pair of strides, and their machine code once there is any."""
 
-    __slots__ = ("axes", "deadline", "repeats", "source", "tuned")
-
-    def __init__(self, axes: list[Axis] | None) -> None:
-        self.axes = axes
-        self.tuned: CopyKernel | None = None
-        self.source: int | None = None
-        self.repeats = 0
-        self.deadline = 0.0
+    axes: list[Axis]
+    kernel: CopyKernel | None = None
 
 
 class Dispatcher:
     """Copies with one cast, in any layout."""
 
-    def __init__(self, cast: Cast, plain: CopyKernel, tuner: Tuner = TUNER) -> None:
+    def __init__(self, cast: Cast, numpy_copy: CopyKernel, compiler: LazyCompiler = _SHARED_COMPILER) -> None:
         self._cast = cast
-        self._plain = plain
-        self._tuner = tuner
+        self._numpy_copy = numpy_copy
+        self._compiler = compiler
+        # Time in numpy since the last compilation, on copies that machine code could have done.
         self._numpy_seconds = 0.0
-        self._route = functools.lru_cache(_LAYOUTS_KEPT)(self._new_route)
+        self._layout = functools.lru_cache(_LAYOUTS_KEPT)(self._new_layout)
 
     def copy(self, dst: Array, src: Array) -> bool | None:
         if dst.nbytes < SMALL_BYTES:
-            return self._plain(dst, src)
-        route = self._route(dst.shape, src.shape, dst.strides, src.strides, dst.itemsize, src.itemsize)
-        if not route.axes or not dst.flags.writeable or np.may_share_memory(dst, src, _OVERLAP_EFFORT):
-            return self._plain(dst, src)
-        if route.tuned:
-            return route.tuned(dst, src)
-        return self._copy_untuned(route, route.axes, dst, src)
+            return self._numpy_copy(dst, src)
+        layout = self._layout(dst.shape, src.shape, dst.strides, src.strides, dst.itemsize, src.itemsize)
+        if layout is None or not dst.flags.writeable or np.may_share_memory(dst, src, _OVERLAP_EFFORT):
+            return self._numpy_copy(dst, src)
+        if layout.kernel is None:
+            layout.kernel = self._find_kernel(layout.axes)
+        if layout.kernel is None:
+            return self._timed_numpy_copy(dst, src)
+        return layout.kernel(dst, src)
 
-    def _new_route(
-        self, shape: Sizes, src_shape: Sizes, strides: Sizes, src_strides: Sizes, *itemsizes: int
-    ) -> _Route:
-        """Machine code checks no bounds, so arrays that are not as promised are left to numpy."""
-        as_promised = shape == src_shape and itemsizes == (self._cast.to.itemsize, self._cast.of.itemsize)
-        axes = simplify(shape, strides, src_strides, itemsizes[0]) if as_promised else None
-        if self._cast.keeps_bits and axes and axes == [Axis(axes[0].size, *itemsizes)]:
-            # One memcpy, which only several threads can beat.
-            return _Route(axes if axes[0].size * itemsizes[0] >= LARGE_BYTES else None)
-        return _Route(axes)
+    def _new_layout(
+        self,
+        dst_shape: Sizes,
+        src_shape: Sizes,
+        dst_strides: Sizes,
+        src_strides: Sizes,
+        dst_itemsize: int,
+        src_itemsize: int,
+    ) -> _CopyLayout | None:
+        """None for copies that are always left to numpy."""
+        cast = self._cast
+        # Machine code checks no bounds, so it must never get arrays that break the caller's promises.
+        if dst_shape != src_shape or dst_itemsize != cast.to.itemsize or src_itemsize != cast.of.itemsize:
+            return None
+        axes = simplify(dst_shape, dst_strides, src_strides, dst_itemsize)
+        if not axes:
+            return None
+        is_memcpy = cast.keeps_bits and axes == [Axis(axes[0].size, dst_itemsize, src_itemsize)]
+        if is_memcpy and axes[0].size * dst_itemsize < THREADED_MEMCPY_BYTES:
+            return None
+        return _CopyLayout(axes)
 
-    def _copy_untuned(self, route: _Route, axes: list[Axis], dst: Array, src: Array) -> bool | None:
-        large = max(dst.nbytes, src.nbytes) >= LARGE_BYTES
-        source = src.ctypes.data if large else 0
-        repeated = large and source == route.source and time.perf_counter() < route.deadline
-        route.repeats = route.repeats + 1 if repeated else 0
-        if large or route.source is not None:
-            route.tuned = self._tuner.tune(
-                self._cast, axes, self._numpy_seconds, route.repeats >= LOOP_REPEATS
-            )
-            if route.tuned:
-                self._numpy_seconds = 0.0
-                return route.tuned(dst, src)
+    def _find_kernel(self, axes: list[Axis]) -> CopyKernel | None:
+        may_compile = self._numpy_seconds >= COMPILE_AFTER_SECONDS
+        if may_compile:
+            self._numpy_seconds = 0.0
+        return self._compiler.kernel(self._cast, axes, may_compile)
+
+    def _timed_numpy_copy(self, dst: Array, src: Array) -> bool | None:
         start = time.perf_counter()
-        undefined = self._plain(dst, src)
-        end = time.perf_counter()
-        self._numpy_seconds += end - start
-        self._tuner.numpy_seconds += end - start
-        route.source, route.deadline = source, end + 10 * (end - start) + 1e-3
+        undefined = self._numpy_copy(dst, src)
+        self._numpy_seconds += time.perf_counter() - start
         return undefined

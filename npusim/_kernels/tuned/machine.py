@@ -17,8 +17,13 @@ from npusim._kernels.tuned.vectors import WORD
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 _IS_X86 = binding.get_process_triple().startswith("x86")
 
-VECTOR_BYTES = 64 if "+avx512bw" in _FEATURES else 32 if "+avx2" in _FEATURES else 16
-# Without it LLVM would call library routines that this process may not have.
+if "+avx512bw" in _FEATURES:
+    VECTOR_BYTES = 64
+elif "+avx2" in _FEATURES:
+    VECTOR_BYTES = 32
+else:
+    VECTOR_BYTES = 16
+# Without these instructions, LLVM would convert float16 by calling library routines that this process may not have.
 CONVERTS_FLOAT16 = "+f16c" in _FEATURES or not _IS_X86
 
 # None of this code allocates or raises, and leaving the support for that out shortens compiling.

@@ -11,12 +11,14 @@ import numpy as np
 from npusim._kernels.minifloats import DROPPED_BITS, DROPPED_MASK, Minifloat, Tapered
 from npusim._kernels.tuned.vectors import BYTE, INT, SINGLE, Value, VectorBuilder, vector
 
-_MANTISSA_BITS, _BIAS = 23, 127
+_MANTISSA_BITS = 23
+_BIAS = 127
 
 
 def widen(code: VectorBuilder, of: Minifloat, codes: Value) -> Value:
     """The singles that these codes stand for."""
-    integer, single = vector(INT, codes), vector(SINGLE, codes)
+    integer = vector(INT, codes)
+    single = vector(SINGLE, codes)
     if isinstance(of, Tapered):
         return code.bitcast(code.look_up("values", of.values, codes), single)
     codes = code.zext(codes, integer)
@@ -40,7 +42,8 @@ def widen(code: VectorBuilder, of: Minifloat, codes: Value) -> Value:
 
 def narrow(code: VectorBuilder, to: Minifloat, singles: Value) -> Value:
     """The codes nearest to these singles."""
-    integer, single = vector(INT, singles), singles.type
+    integer = vector(INT, singles)
+    single = singles.type
     bits = code.bitcast(singles, integer)
     if type(to) is not Minifloat:
         sticky = code.add(code.and_(bits, integer(DROPPED_MASK)), integer(DROPPED_MASK))

@@ -1,6 +1,7 @@
 """Vector operations for numba intrinsics.
 
 The vectors are LLVM's portable ones: it splits or widens them to fit whatever registers the CPU has.
+A lane is one element of a vector.
 """
 
 from __future__ import annotations
@@ -17,7 +18,9 @@ from npusim._kernels.tuned.blocking import CACHE_LINE
 Value = Any
 
 BIT, BYTE, INT, WORD = (ir.IntType(bits) for bits in (1, 8, 32, 64))
-HALF, SINGLE, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+HALF = ir.HalfType()
+SINGLE = ir.FloatType()
+DOUBLE = ir.DoubleType()
 
 
 def vector(element: ir.Type, like: Value) -> ir.VectorType:
@@ -37,7 +40,7 @@ class VectorBuilder(ir.IRBuilder):  # type: ignore[misc]
     def write(self, value: Value, address: Value, offset: int = 0) -> None:
         self.store(value, self.pointer(address, value.type, offset), align=1)
 
-    def stream(self, value: Value, address: Value) -> None:
+    def write_past_cache(self, value: Value, address: Value) -> None:
         """Write whole, aligned cache lines past the cache, which spares reading them first."""
         store = self.store(value, self.pointer(address, value.type), align=CACHE_LINE)
         store.set_metadata("nontemporal", self.module.add_metadata([INT(1)]))
@@ -50,7 +53,8 @@ class VectorBuilder(ir.IRBuilder):  # type: ignore[misc]
 
     def interleave(self, vectors: list[Value]) -> Value:
         """One vector of every vector's first lane, then their second lanes, and so on."""
-        lanes, count = vectors[0].type.count, len(vectors)
+        lanes = vectors[0].type.count
+        count = len(vectors)
         while len(vectors) > 1:
             pairs = zip(vectors[::2], [*vectors[1::2], None], strict=False)
             vectors = [self.pick(range(2 * first.type.count), first, second) for first, second in pairs]
