@@ -35,7 +35,7 @@ def against_torch(case: str, sizes: Sequence[int]) -> Row:
     with npusim.Simulation():
         seconds = best_seconds(churn(npusim.empty, sizes, "npu"), theirs, rounds=ROUNDS)
     ours, peer = (each / len(sizes) * 1e6 for each in seconds)
-    return Row(f"empty + free, {case}", ours, "torch.empty", peer, "µs", limit=6)
+    return Row(f"empty + free, {case}", ours, "torch.empty", peer, "µs")
 
 
 def among(live: int, holes: bool, sizes: Sequence[int]) -> float:

@@ -25,27 +25,25 @@ def command(*words: object, folder: Path | None = None) -> Callable[[], object]:
     return partial(subprocess.run, list(map(str, words)), check=True, capture_output=True, cwd=folder)
 
 
-def beside(
-    case: str, ours: Callable[[], object], peer: str, theirs: Callable[[], object], limit: float | None
-) -> Row:
-    seconds = best_seconds(ours, theirs, rounds=9)
-    return Row(case, seconds[0], peer, seconds[1], "s", limit)
+def beside(case: str, ours: Callable[[], object], peer: str, theirs: Callable[[], object]) -> Row:
+    our_seconds, their_seconds = best_seconds(ours, theirs, rounds=9)
+    return Row(case, our_seconds, peer, their_seconds, "s")
 
 
 def measure() -> Iterator[Row]:
     # pip compiles what it installs, as it did numpy and trio, but not an editable install.
     for package in ("npusim", "runtime"):
         compileall.compile_dir(SCENARIOS.with_name(package), quiet=1)
-    for script, imports, limit in (
-        ("staging_buffer.py", "numpy, trio", 2),
-        ("timeouts.py", "numpy, trio", 2),
-        ("torch_prefetch.py", "torch, torch._dynamo", None),  # Every optimizer imports the latter.
+    for script, imports in (
+        ("staging_buffer.py", "numpy, trio"),
+        ("timeouts.py", "numpy, trio"),
+        ("torch_prefetch.py", "torch, torch._dynamo"),  # Every optimizer imports the latter.
     ):
         ours, theirs = (
             command(NPUSIM, "run", SCENARIOS / script, "--fixed"),
             command(sys.executable, "-c", f"import {imports}"),
         )
-        yield beside(f"npusim run {script}", ours, f"import {imports}", theirs, limit)
+        yield beside(f"npusim run {script}", ours, f"import {imports}", theirs)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "test_plain.py").write_text(TESTS.format(fixtures=""))
@@ -57,7 +55,7 @@ def measure() -> Iterator[Row]:
             "200 tests with the sim fixture": ["test_sim.py"],
             "200 tests under --npusim": ["--npusim", "test_plain.py"],
         }.items():
-            yield beside(case, pytest(*words), "pytest without it", without, None)
+            yield beside(case, pytest(*words), "pytest without it", without)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,12 @@ class Row:
     def ratio(self) -> float:
         return self.ours / self.theirs
 
+    @property
+    def verdict(self) -> str:
+        if self.limit is None:
+            return ""
+        return f"{self.limit:.2f} {'met' if self.ratio <= self.limit else 'MISSED'}"
+
 
 def best_seconds(*works: Callable[[], object], rounds: int = 7) -> list[float]:
     """Time each function, taking turns so that all meet the same noise, and keep each one's best."""
@@ -51,9 +57,7 @@ def on_empty_stack(work: Callable[[int], None], count: int) -> Callable[[], None
 def show(rows: Iterable[Row]) -> None:
     table = Table("case", "npusim", "peer", "peer's", "ratio", "target", box=None)
     for row in rows:
-        target = (
-            "" if row.limit is None else f"{row.limit:.2f} {'met' if row.ratio <= row.limit else 'MISSED'}"
-        )
-        ours, theirs = f"{row.ours:.3g} {row.unit}", f"{row.theirs:.3g} {row.unit}"
-        table.add_row(row.case, ours, row.peer, theirs, f"{row.ratio:.2f}", target)
+        ours = f"{row.ours:.3g} {row.unit}"
+        theirs = f"{row.theirs:.3g} {row.unit}"
+        table.add_row(row.case, ours, row.peer, theirs, f"{row.ratio:.2f}", row.verdict)
     Console(width=170, markup=False).print(table)

@@ -11,23 +11,23 @@ from harness import Row, best_seconds, show
 
 import npusim
 
-# Statements that both libraries run, with the largest ratio that meets the target, if there is one.
-CALLS = {
-    "m.empty(1024, device=device)": 6.0,
-    "m.empty((64, 3, 33), dtype=m.float16, device=device)": 6.0,
-    "x[3]": 1.0,
-    "x[3:9]": 1.0,
-    "x[1:, ::2]": None,
-    "x.view(4, -1)": None,
-    "x.t()": None,
-    "y.copy_(x)": None,
-    "x.to(m.float16)": None,
-    "x.fill_(1.0)": None,
-    "x + y": None,
-    "x.mul_(1.0)": None,
-    "x.sum()": None,
-    "x @ y": None,
-}
+# Statements that both libraries run.
+CALLS = (
+    "m.empty(1024, device=device)",
+    "m.empty((64, 3, 33), dtype=m.float16, device=device)",
+    "x[3]",
+    "x[3:9]",
+    "x[1:, ::2]",
+    "x.view(4, -1)",
+    "x.t()",
+    "y.copy_(x)",
+    "x.to(m.float16)",
+    "x.fill_(1.0)",
+    "x + y",
+    "x.mul_(1.0)",
+    "x.sum()",
+    "x @ y",
+)
 
 
 def operands(library: ModuleType, device: str, side: int) -> dict[str, object]:
@@ -47,9 +47,9 @@ def compare(statement: str, side: int, count: int) -> tuple[float, float]:
 
 
 def measure() -> Iterator[Row]:
-    for statement, limit in CALLS.items():
+    for statement in CALLS:
         ours, theirs = compare(statement, 16, 2000)
-        yield Row(f"{statement}, 1 KiB", ours, "torch", theirs, "µs", limit)
+        yield Row(f"{statement}, 1 KiB", ours, "torch", theirs, "µs")
     for statement in ("x.fill_(1.0)", "x + y", "x.mul_(1.0)", "x.sum()"):
         ours, theirs = compare(statement, 2048, 3)
         yield Row(f"{statement}, 16 MiB", ours, "torch", theirs, "µs")

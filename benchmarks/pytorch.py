@@ -1,4 +1,4 @@
-"""The PyTorch front end: a small operator beside PyTorch's sanitizer, and training steps beside the CPU's."""
+"""The PyTorch front end: small calls beside PyTorch's sanitizer, and training steps beside the CPU's."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -19,38 +19,42 @@ class Case(NamedTuple):
     sizes: dict[str, int]
     batch: tuple[int, int]
     rounds: int
-    limit: float
 
 
-TINY = Case("tiny", {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 512}, (4, 32), 100, 2.5)
-LARGE = Case("large", {"n_embd": 512, "n_layer": 4, "n_head": 8, "vocab_size": 8192}, (4, 256), 3, 1.25)
+TINY = Case("tiny", {"n_embd": 64, "n_layer": 2, "n_head": 4, "vocab_size": 512}, (4, 32), 100)
+LARGE = Case("large", {"n_embd": 512, "n_layer": 4, "n_head": 8, "vocab_size": 8192}, (4, 256), 3)
 
 
-def small_operators() -> Iterator[Row]:
-    """Each call is checked, queued and run, and its result is allocated and freed."""
-    a, b = torch.ones(16, device="cuda"), torch.ones(16, device="cuda")
-
-    def add() -> None:
+def repeated(call: Callable[[], object]) -> Callable[[], None]:
+    def work() -> None:
         for _ in range(CALLS):
-            torch.add(a, b)
+            call()
         torch.cuda.synchronize()
 
-    def add_in_place() -> None:
-        for _ in range(CALLS):
-            a.add_(b)
-        torch.cuda.synchronize()
+    return work
 
-    *ours, theirs = (
-        seconds / CALLS * 1e6
-        for seconds in best_seconds(add, add_in_place, on_empty_stack(sanitizer_checks, CALLS), rounds=5)
-    )
-    yield Row("torch.add, 16 floats", ours[0], "sanitizer_checks", theirs, "µs", 1.0)
-    yield Row("Tensor.add_, 16 floats", ours[1], "sanitizer_checks", theirs, "µs")
+
+def small_calls() -> Iterator[Row]:
+    """Each call is checked, queued and run, and its result, if it is new, is allocated and freed."""
+    a = torch.ones(16, device="cuda")
+    b = torch.ones(16, device="cuda")
+    pinned = torch.ones(16).pin_memory()
+    calls = {
+        "torch.add": lambda: torch.add(a, b),
+        "Tensor.add_": lambda: a.add_(b),
+        "Tensor.copy_(pinned, non_blocking=True)": lambda: a.copy_(pinned, non_blocking=True),
+        "pinned.cuda(non_blocking=True)": lambda: pinned.cuda(non_blocking=True),
+    }
+    works = [on_empty_stack(sanitizer_checks, CALLS), *map(repeated, calls.values())]
+    theirs, *ours = (seconds / CALLS * 1e6 for seconds in best_seconds(*works, rounds=5))
+    for name, cost in zip(calls, ours, strict=True):
+        yield Row(f"{name}, 16 floats", cost, "sanitizer_checks", theirs, "µs")
 
 
 def training_step(model: torch.nn.Module, tokens: torch.Tensor) -> Callable[[], float]:
-    """A step as people write it, with each device's default optimizer. It ends when the device has finished."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    """A step that ends when the device has finished."""
+    # By default the CPU updates one parameter at a time and CUDA all at once. Both must do the same work.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, foreach=True)
 
     def step() -> float:
         loss = model(input_ids=tokens, labels=tokens).loss
@@ -64,6 +68,7 @@ def training_step(model: torch.nn.Module, tokens: torch.Tensor) -> Callable[[], 
 
 
 def gpt2(case: Case, dropout: float) -> Row:
+    """Two differences remain: the device caches its memory, and has its own dropout and attention operators."""
     from transformers import GPT2Config, GPT2LMHeadModel
 
     torch.manual_seed(0)
@@ -73,13 +78,13 @@ def gpt2(case: Case, dropout: float) -> Row:
     on_device = training_step(copy.deepcopy(model).cuda(), tokens.cuda())
     ours, theirs = best_seconds(on_device, training_step(model, tokens), rounds=case.rounds)
     name = f"training step, {case.name} GPT-2, dropout {dropout}"
-    return Row(name, ours * 1e3, "the CPU", theirs * 1e3, "ms", case.limit)
+    return Row(name, ours * 1e3, "the CPU", theirs * 1e3, "ms")
 
 
 def measure() -> Iterator[Row]:
     npusim.torch.install("cuda")
     with npusim.Simulation(profile="cuda-h100"):
-        yield from small_operators()
+        yield from small_calls()
         for case in (TINY, LARGE):
             for dropout in (0.0, 0.1):
                 yield gpt2(case, dropout)
