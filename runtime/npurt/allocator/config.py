@@ -161,14 +161,19 @@ def _divisions(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\[(([0-9]+|>):[0-9]+(,|(?=\])))*\]", text):
         raise ValueError("must be a power of two or a list such as [256:1,512:2,>:4]")
     bands = [0] * BANDS
-    last = None
+    last_band = None
     for key, value in re.findall(r"([0-9]+|>):([0-9]+)", text):
-        if key == ">":
-            start, stop = (last or 0) + 1, BANDS
+        if key == ">":  # every band above the last one named
+            start = (last_band or 0) + 1
+            stop = BANDS
         else:
             band = min(_power_of_two(key).bit_length(), BANDS) - 1
-            start, stop, last = 0 if last is None else band, band + 1, band
-        bands[start:stop] = [_whole(value) and _power_of_two(value)] * (stop - start)
+            # The first band that is named also stands for those below it.
+            start = 0 if last_band is None else band
+            stop = band + 1
+            last_band = band
+        divisions = _power_of_two(value) if _whole(value) else 0
+        bands[start:stop] = [divisions] * (stop - start)
     return tuple(bands)
 
 

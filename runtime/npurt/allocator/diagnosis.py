@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -19,12 +20,25 @@ HEALTHY_BACKLOG = 2
 NEGLIGIBLE = 1 / 32  # a cache this small beside the live tensors is not what fills the device
 LISTED_LINES = 5
 
+
+class Cause(enum.Enum):
+    """Why memory ran out, or is being wasted."""
+
+    REQUEST = enum.auto()
+    LIVE_TENSORS = enum.auto()
+    FRAGMENTATION = enum.auto()
+    STRANDED_CACHE = enum.auto()
+    DEFERRED_FREES = enum.auto()
+
+
+# The causes that are also given as advice, and the kinds of those findings.
+_ADVICE_KINDS = {Cause.STRANDED_CACHE: "stranded-cache", Cause.DEFERRED_FREES: "deferred-frees"}
 _FIXES = {
-    "request": "check the shape that was asked for, or work in smaller pieces",
-    "live tensors": "hold fewer or smaller tensors at a time",
-    "fragmentation": "allocate long-lived tensors before short-lived ones",
-    "stranded-cache": "create each stream once and reuse it, or allocate on one stream for all of them",
-    "deferred-frees": (
+    Cause.REQUEST: "check the shape that was asked for, or work in smaller pieces",
+    Cause.LIVE_TENSORS: "hold fewer or smaller tensors at a time",
+    Cause.FRAGMENTATION: "allocate long-lived tensors before short-lived ones",
+    Cause.STRANDED_CACHE: "create each stream once and reuse it, or allocate on one stream for all of them",
+    Cause.DEFERRED_FREES: (
         "instead of record_stream, make the allocating stream wait for the other (wait_stream) before the "
         "tensor is dropped; or synchronise now and then, so that the host cannot run far ahead"
     ),
@@ -40,23 +54,29 @@ def format_size(size: int) -> str:
 
 
 def advise_on_growth(allocator: CachingAllocator, pool: Pool, rounded: int, size: int, site: Any) -> None:
-    """Speak up if a request needs a segment of `size` bytes while most of the memory is out of its reach."""
+    """Give advice if a request needs a new segment of `size` bytes while most of the memory is unusable."""
     if allocator.advise is None:
         return
-    tally, reserved = pool.stats, allocator.reserved
-    backlog = tally.waiting_bytes
+    stats = pool.stats
+    reserved = allocator.reserved
+    backlog = stats.waiting_bytes
     if (
         _is_most(backlog, reserved)
-        and tally.waiting > HEALTHY_BACKLOG
+        and stats.waiting > HEALTHY_BACKLOG
         and backlog > HEALTHY_BACKLOG * rounded
     ):
-        _advise(allocator, "deferred-frees", backlog, reserved, site)
-    # A stream's first segment is no waste, so it counts here; nor is a cache beside which others need little.
+        _advise(allocator, Cause.DEFERRED_FREES, backlog, reserved, site)
+    # The new segment counts as reserved already, so that a stream's first segment does not look like waste.
     grown = reserved + size
-    if _is_most(tally.reserved_bytes.current - tally.active_bytes.current, grown):
-        stranded = _idle_elsewhere(allocator, pool, size)
-        if _is_most(stranded, grown) and 4 * _largest_share(allocator, pool, size) < 3 * grown:
-            _advise(allocator, "stranded-cache", stranded, reserved, site)
+    cached = stats.reserved_bytes.current - stats.active_bytes.current
+    if not _is_most(cached, grown):
+        return
+    stranded = _idle_elsewhere(allocator, pool, size)
+    if not _is_most(stranded, grown):
+        return
+    # If one stream holds three quarters of the memory, the others would gain little by sharing its cache.
+    if 4 * _largest_share(allocator, pool, size) < 3 * grown:
+        _advise(allocator, Cause.STRANDED_CACHE, stranded, reserved, site)
 
 
 def _is_most(waste: int, reserved: int) -> bool:
@@ -84,57 +104,60 @@ def _largest_share(allocator: CachingAllocator, pool: Pool, size: int) -> int:
     return max(shares.values())
 
 
-def _explain(cause: str, amount: int) -> str:
+def _explain(cause: Cause, amount: int) -> str:
     size = format_size(amount)
     return {
-        "request": f"the request alone. It needs {size}, which is more than the allocator may have",
-        "live tensors": f"live tensors. They hold {size}",
-        "fragmentation": f"fragmentation. {size} is free in the cache, but not in one usable piece",
-        "stranded-cache": f"another stream's cache. {size} is free there, and only that stream can reuse it",
-        "deferred-frees": f"frees held back by record_stream. {size} was freed but waited for other streams",
+        Cause.REQUEST: f"the request alone. It needs {size}, which is more than the allocator may have",
+        Cause.LIVE_TENSORS: f"live tensors. They hold {size}",
+        Cause.FRAGMENTATION: f"fragmentation. {size} is free in the cache, but not in one usable piece",
+        Cause.STRANDED_CACHE: f"another stream's cache. {size} is free there, and only that stream can reuse it",
+        Cause.DEFERRED_FREES: f"frees held back by record_stream. {size} was freed but waited for other streams",
     }[cause]
 
 
-def _fix(allocator: CachingAllocator, cause: str) -> str:
-    fix, cached = _FIXES[cause], allocator.reserved - allocator.allocated
+def _fix(allocator: CachingAllocator, cause: Cause) -> str:
+    fix = _FIXES[cause]
+    cached = allocator.reserved - allocator.allocated
     if allocator.config.expandable:
         return fix
-    if cause == "fragmentation":
+    if cause == Cause.FRAGMENTATION:
         return f"try the setting expandable_segments:True, compare settings with `npusim replay`, or {fix}"
-    if cause == "live tensors" and cached > NEGLIGIBLE * allocator.allocated:
+    if cause == Cause.LIVE_TENSORS and cached > NEGLIGIBLE * allocator.allocated:
         return f"{fix}; the setting expandable_segments:True may win back some of the {format_size(cached)} cached"
     return fix
 
 
-def _advise(allocator: CachingAllocator, kind: str, amount: int, reserved: int, site: Any) -> None:
+def _advise(allocator: CachingAllocator, cause: Cause, amount: int, reserved: int, site: Any) -> None:
     if allocator.advise is None:
         return
     state = {
-        "stranded-cache": "lies idle in the caches of other streams, which this stream cannot use",
-        "deferred-frees": "has been freed, but record_stream holds it back until other streams catch up",
-    }[kind]
+        Cause.STRANDED_CACHE: "lies idle in the caches of other streams, which this stream cannot use",
+        Cause.DEFERRED_FREES: "has been freed, but record_stream holds it back until other streams catch up",
+    }[cause]
     message = (
         f"{format_size(amount)} of the {format_size(reserved)} reserved on device {allocator.device} {state}"
     )
+    kind = _ADVICE_KINDS[cause]
     # Every line that allocates from now on meets the same waste, so all count towards the first finding.
-    allocator.advise(kind, message, _FIXES[kind], allocator.advised_at.setdefault(kind, site))
+    first_site = allocator.advised_at.setdefault(kind, site)
+    allocator.advise(kind, message, _FIXES[cause], first_site)
 
 
-def _blame(
+def _find_cause(
     allocator: CachingAllocator, pool: Pool, rounded: int, size: int, deferred: int
-) -> tuple[str, int]:
+) -> tuple[Cause, int]:
     """The cause of a failure and the bytes that it accounts for."""
     room = min(allocator.limit, allocator.backend.capacity)
     if rounded > room:
-        return "request", rounded
+        return Cause.REQUEST, rounded
     live = allocator.allocated
     cached = allocator.reserved - live
     if live + rounded > room or (cached < rounded and live + size > room):
-        return "live tensors", live
+        return Cause.LIVE_TENSORS, live
     # The cache is not searched again after the last flush, so a block that fits now was deferred until then.
     waiting = allocator.stats.waiting_bytes
     if deferred and (2 * waiting > cached or next(pool.blocks(rounded), None)):
-        return "deferred-frees", deferred
+        return Cause.DEFERRED_FREES, deferred
     elsewhere = sum(
         b.size for other in allocator.pools() if other.stream != pool.stream for b in other.blocks()
     )
@@ -144,12 +167,12 @@ def _blame(
         for other in allocator.pools()
     )
     if cached < NEGLIGIBLE * live:
-        return "live tensors", live
+        return Cause.LIVE_TENSORS, live
     if elsewhere > here or (fits_elsewhere and here < rounded):
-        return "stranded-cache", elsewhere
+        return Cause.STRANDED_CACHE, elsewhere
     if 2 * cached < live and not _has_holes(allocator):
-        return "live tensors", live
-    return "fragmentation", here
+        return Cause.LIVE_TENSORS, live
+    return Cause.FRAGMENTATION, here
 
 
 def _has_holes(allocator: CachingAllocator) -> bool:
@@ -177,18 +200,20 @@ def out_of_memory(
     allocator: CachingAllocator, pool: Pool, rounded: int, size: int, deferred: int, site: Any
 ) -> OutOfMemoryError:
     """The error for a refused segment of `size` bytes. `deferred` bytes waited when the request came."""
-    cause, amount = _blame(allocator, pool, rounded, size, deferred)
-    reserved, capacity = allocator.reserved, allocator.backend.capacity
-    if cause in ("stranded-cache", "deferred-frees") and 2 * amount > reserved:
+    cause, amount = _find_cause(allocator, pool, rounded, size, deferred)
+    reserved = allocator.reserved
+    capacity = allocator.backend.capacity
+    if cause in _ADVICE_KINDS and 2 * amount > reserved:
         _advise(allocator, cause, amount, max(reserved, amount), site)
     figures = [
         f"{format_size(capacity)} total capacity",
         f"{format_size(allocator.allocated)} already allocated",
         f"{format_size(allocator.allocated + allocator.stats.waiting_bytes)} current active",
         f"{format_size(capacity - reserved)} free",
-        *([f"{format_size(allocator.limit)} allowed"] if allocator.limit != UNLIMITED else []),
-        f"{format_size(reserved)} reserved in total",
     ]
+    if allocator.limit != UNLIMITED:
+        figures.append(f"{format_size(allocator.limit)} allowed")
+    figures.append(f"{format_size(reserved)} reserved in total")
     lines = [
         f"{allocator.rules.device_word} out of memory. Tried to allocate {format_size(size)} "
         f"(device {allocator.device}; {'; '.join(figures)}).",

@@ -15,21 +15,28 @@ from npurt.allocator.segments import Segments
 
 
 def best_fit(pool: Pool, size: int) -> Block | None:
-    """Choose a free block, counting the gap after it as its own: that spares the end that can grow."""
-    best, best_reach = None, 0
+    """Choose the smallest free block that fits, where a gap right after a block counts towards its size.
+
+    A block that could grow into a gap thus looks larger, and is kept for a larger request.
+    """
+    best = None
+    best_reach = 0
     for block in pool.blocks(size):
         after = block.next
-        reach = block.size + after.size if after is not None and after.state == UNMAPPED else block.size
+        reach = block.size
+        if after is not None and after.state == UNMAPPED:
+            reach += after.size
         if best is not None and reach >= best_reach:
             break
-        best, best_reach = block, reach
+        best = block
+        best_reach = reach
         if reach == block.size:
             break  # no later block is smaller
     return best
 
 
 def grow(segments: Segments, pool: Pool, size: int, page: int, site: Any) -> Block | None:
-    """Map the fewest pages that make a free block of `size` bytes. A refusal undoes nothing."""
+    """Map the fewest pages that make a free block of `size` bytes. If the device refuses, those mapped stay."""
     block = _find_room(pool, size) or reserve(segments, pool, page, site).first
     mapped = map_front(segments, block, size, site) if block.state == UNMAPPED else block
     while mapped is not None and mapped.size < size:
@@ -81,7 +88,8 @@ def map_front(segments: Segments, gap: Block, size: int, site: Any) -> Block | N
 def unmap_pages(segments: Segments, block: Block, site: Any) -> None:
     """Unmap the whole pages inside a free block, and release its range if nothing else is mapped there."""
     segment = block.segment
-    pool, page = segment.pool, segment.page
+    pool = segment.pool
+    page = segment.page
     head = (segment.extent.address - block.address) % page
     size = (block.size - head) // page * page
     if size <= 0:

@@ -32,8 +32,10 @@ class PinnedStats:
     _NAMES = ("allocations", "active_requests", "allocated_bytes", "active_bytes")
 
     def __init__(self) -> None:
-        self.allocations, self.allocated_bytes = Stat(), Stat()
-        self.active_requests, self.active_bytes = Stat(), Stat()
+        self.allocations = Stat()
+        self.allocated_bytes = Stat()
+        self.active_requests = Stat()
+        self.active_bytes = Stat()
 
     def reset_peaks(self) -> None:
         for name in self._NAMES:

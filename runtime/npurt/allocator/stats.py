@@ -7,160 +7,161 @@ from typing import Any
 
 
 class Stat:
-    """A level, its peak, and the sum of its rises."""
+    """A level, its peak, and the sum of its rises. It may be one of the two parts of a `Total`."""
 
-    __slots__ = ("base", "current", "peak", "rises")
+    __slots__ = ("base", "current", "peak", "rises", "total")
 
     def __init__(self) -> None:
-        self.current = self.peak = self.rises = 0
+        self.current = 0
+        self.peak = 0
+        self.rises = 0
         self.base = 0  # the level when the sums were last reset
+        self.total: Total | None = None
 
     def add(self, amount: int) -> None:
+        """Change the level. A fall affects nothing else, so it may also be subtracted from `current`."""
         self.current += amount
-        if amount > 0:
-            self.rises += amount
-            if self.current > self.peak:
-                self.peak = self.current
-
-    def reach(self, level: int) -> None:
-        if level > self.peak:
-            self.peak = level
+        if amount <= 0:
+            return
+        self.rises += amount
+        if self.current > self.peak:
+            self.peak = self.current
+        total = self.total
+        if total is not None:
+            level = total.small.current + total.large.current
+            if level > total.peak:
+                total.peak = level
 
     def reset_peak(self) -> None:
         self.peak = self.current
 
     def reset_totals(self) -> None:
-        self.rises, self.base = 0, self.current
+        self.rises = 0
+        self.base = self.current
 
     def report(self) -> dict[str, int]:
         freed = self.base + self.rises - self.current
         return {"current": self.current, "peak": self.peak, "allocated": self.rises, "freed": freed}
 
 
-POOLED = (
-    "allocation",
-    "segment",
-    "active",
-    "inactive_split",
-    "allocated_bytes",
-    "reserved_bytes",
-    "active_bytes",
-    "inactive_split_bytes",
-    "requested_bytes",
-)
+class Total:
+    """One stat over both size classes. Only the peak is stored, since the parts may peak at different times."""
+
+    __slots__ = ("large", "peak", "small")
+
+    def __init__(self, small: Stat, large: Stat) -> None:
+        self.small = small
+        self.large = large
+        self.peak = 0
+        small.total = large.total = self
+
+    @property
+    def current(self) -> int:
+        return self.small.current + self.large.current
+
+    def reset_peak(self) -> None:
+        self.small.reset_peak()
+        self.large.reset_peak()
+        self.peak = self.current
+
+    def reset_totals(self) -> None:
+        self.small.reset_totals()
+        self.large.reset_totals()
+
+    def report(self) -> dict[str, dict[str, int]]:
+        small = self.small.report()
+        large = self.large.report()
+        both = {key: small[key] + large[key] for key in small}
+        both["peak"] = self.peak
+        return {"all": both, "small_pool": small, "large_pool": large}
 
 
-class Tally:
-    """The stats of the small pools, of the large pools, or of both."""
+class PoolStats:
+    """The stats of the small pools, or of the large pools.
 
-    __slots__ = POOLED
-
-    def __init__(self) -> None:
-        self.allocation, self.allocated_bytes = Stat(), Stat()
-        self.active, self.active_bytes, self.requested_bytes = Stat(), Stat(), Stat()
-        self.segment, self.reserved_bytes = Stat(), Stat()
-        self.inactive_split, self.inactive_split_bytes = Stat(), Stat()
-
-
-class PoolStats(Tally):
-    """The stats of one size class.
-
-    `activate` and `deactivate` run for every block, so they keep only what cannot be worked out later: this
-    class's active levels, and all peaks. `DeviceStats.settle` fills in the rest. Their `splits` and
-    `split_bytes` are the net change in the free blocks that share a segment.
+    A block is *allocated* until the program frees it, and *active* until it can be reused, which is later if
+    it waits for events. The *inactive splits* are the free blocks that are only part of their segment;
+    `splits` and `split_bytes` are the net changes in those.
     """
 
-    __slots__ = ("both", "other", "waiting", "waiting_bytes")
+    def __init__(self) -> None:
+        self.allocation = Stat()
+        self.allocated_bytes = Stat()
+        self.active = Stat()
+        self.active_bytes = Stat()
+        self.requested_bytes = Stat()
+        self.segment = Stat()
+        self.reserved_bytes = Stat()
+        self.inactive_split = Stat()
+        self.inactive_split_bytes = Stat()
 
-    other: PoolStats
+    @property
+    def waiting(self) -> int:
+        """How many freed blocks still wait for events."""
+        return self.active.current - self.allocation.current
 
-    def __init__(self, both: Tally) -> None:
-        super().__init__()
-        self.both = both
-        self.waiting = self.waiting_bytes = 0  # freed, but active until their events complete
+    @property
+    def waiting_bytes(self) -> int:
+        return self.active_bytes.current - self.allocated_bytes.current
 
     def activate(self, size: int, requested: int, splits: int, split_bytes: int) -> None:
-        both, other = self.both, self.other
-        stat = self.active
-        stat.rises += 1
-        stat.current = level = stat.current + 1
-        if level > self.allocation.peak or level + other.active.current > both.allocation.peak:
-            total = level + other.active.current
-            stat.reach(level)
-            both.active.reach(total)
-            self.allocation.reach(level - self.waiting)
-            both.allocation.reach(total - self.waiting - other.waiting)
-        stat = self.active_bytes
-        stat.rises += size
-        stat.current = level = stat.current + size
-        if (
-            level > self.allocated_bytes.peak
-            or level + other.active_bytes.current > both.allocated_bytes.peak
-        ):
-            total = level + other.active_bytes.current
-            stat.reach(level)
-            both.active_bytes.reach(total)
-            self.allocated_bytes.reach(level - self.waiting_bytes)
-            both.allocated_bytes.reach(total - self.waiting_bytes - other.waiting_bytes)
-        stat = self.requested_bytes
-        stat.rises += requested
-        stat.current = level = stat.current + requested
-        if level > stat.peak or level + other.requested_bytes.current > both.requested_bytes.peak:
-            stat.reach(level)
-            both.requested_bytes.reach(level + other.requested_bytes.current)
+        """Count a block that is given to the program."""
+        self.allocation.add(1)
+        self.allocated_bytes.add(size)
+        self.active.add(1)
+        self.active_bytes.add(size)
+        self.requested_bytes.add(requested)
         if splits:
-            self._change_splits(splits, split_bytes)
-        else:
-            self.inactive_split_bytes.current += split_bytes
+            self.inactive_split.add(splits)
+        self.inactive_split_bytes.add(split_bytes)
 
     def deactivate(self, size: int, requested: int, splits: int, split_bytes: int) -> None:
+        """Count a block that returns to its pool."""
+        self.allocation.current -= 1
+        self.allocated_bytes.current -= size
         self.active.current -= 1
         self.active_bytes.current -= size
         self.requested_bytes.current -= requested
         if splits:
-            self._change_splits(splits, split_bytes)
-            return
-        stat = self.inactive_split_bytes
-        stat.rises += split_bytes
-        stat.current = level = stat.current + split_bytes
-        total = level + self.other.inactive_split_bytes.current
-        if level > stat.peak or total > self.both.inactive_split_bytes.peak:
-            stat.reach(level)
-            self.both.inactive_split_bytes.reach(total)
-
-    def _change_splits(self, splits: int, split_bytes: int) -> None:
-        count, size = self.inactive_split, self.inactive_split_bytes
-        count.current += splits
-        size.current += split_bytes
-        if splits > 0:
-            count.rises += splits
-            count.reach(count.current)
-            self.both.inactive_split.reach(count.current + self.other.inactive_split.current)
-        if split_bytes > 0:
-            size.rises += split_bytes
-            size.reach(size.current)
-            self.both.inactive_split_bytes.reach(size.current + self.other.inactive_split_bytes.current)
+            self.inactive_split.add(splits)
+        self.inactive_split_bytes.add(split_bytes)
 
     def wait(self, blocks: int, size: int) -> None:
-        """Count a freed block that starts to wait for events, or with negative figures one that stops."""
-        self.waiting += blocks
-        self.waiting_bytes += size
+        """Count a freed block that starts to wait for events. Negative figures undo that, before `deactivate`."""
+        self.allocation.current -= blocks
+        self.allocated_bytes.current -= size
 
     def reserve(self, segments: int, size: int) -> None:
         """Count memory that comes from the device, or with negative figures goes back to it."""
-        for tally in (self, self.both):
-            tally.segment.add(segments)
-            tally.reserved_bytes.add(size)
+        self.segment.add(segments)
+        self.reserved_bytes.add(size)
+
+
+class Totals:
+    """The stats of the small and the large pools together."""
+
+    def __init__(self, small: PoolStats, large: PoolStats) -> None:
+        self.allocation = Total(small.allocation, large.allocation)
+        self.segment = Total(small.segment, large.segment)
+        self.active = Total(small.active, large.active)
+        self.inactive_split = Total(small.inactive_split, large.inactive_split)
+        self.allocated_bytes = Total(small.allocated_bytes, large.allocated_bytes)
+        self.reserved_bytes = Total(small.reserved_bytes, large.reserved_bytes)
+        self.active_bytes = Total(small.active_bytes, large.active_bytes)
+        self.inactive_split_bytes = Total(small.inactive_split_bytes, large.inactive_split_bytes)
+        self.requested_bytes = Total(small.requested_bytes, large.requested_bytes)
+
+    def by_name(self) -> dict[str, Total]:
+        return vars(self)
 
 
 class DeviceStats:
-    """All the counters of one device's allocator. In `both`, peaks and reserved memory are always current."""
+    """All the counters of one device's allocator."""
 
     def __init__(self) -> None:
-        self.both = Tally()
-        self.small = PoolStats(self.both)
-        self.large = PoolStats(self.both)
-        self.small.other, self.large.other = self.large, self.small
+        self.small = PoolStats()
+        self.large = PoolStats()
+        self.both = Totals(self.small, self.large)
         self.oversize_allocations = Stat()
         self.oversize_segments = Stat()
         self._earlier_peaks = (0, 0)
@@ -173,21 +174,8 @@ class DeviceStats:
     def _zero_counts(self) -> None:
         self.retries = self.ooms = self.rejections = self.flushes = self.device_allocs = self.device_frees = 0
 
-    def settle(self) -> dict[str, Tally]:
-        """Bring every stat up to date, and return the tallies by name."""
-        for pool in (self.small, self.large):
-            pool.allocation.current = pool.active.current - pool.waiting
-            pool.allocation.rises = pool.active.rises
-            pool.allocated_bytes.current = pool.active_bytes.current - pool.waiting_bytes
-            pool.allocated_bytes.rises = pool.active_bytes.rises
-        for name in POOLED:
-            whole, small, large = (getattr(tally, name) for tally in (self.both, self.small, self.large))
-            whole.current, whole.rises = small.current + large.current, small.rises + large.rises
-        return {"all": self.both, "small_pool": self.small, "large_pool": self.large}
-
-    def _every_stat(self) -> list[Stat]:
-        pooled = [getattr(tally, name) for tally in self.settle().values() for name in POOLED]
-        return [*pooled, self.oversize_allocations, self.oversize_segments]
+    def _every_stat(self) -> list[Stat | Total]:
+        return [*self.both.by_name().values(), self.oversize_allocations, self.oversize_segments]
 
     def highest(self) -> tuple[int, int]:
         """The most bytes ever allocated and reserved, whatever peaks have been reset since."""
@@ -205,7 +193,6 @@ class DeviceStats:
         self._zero_counts()
 
     def report(self) -> dict[str, Any]:
-        tallies = self.settle()
         return {
             "num_alloc_retries": self.retries,
             "num_ooms": self.ooms,
@@ -213,10 +200,7 @@ class DeviceStats:
             "num_sync_all_streams": self.flushes,
             "num_device_alloc": self.device_allocs,
             "num_device_free": self.device_frees,
-            **{
-                name: {pool: getattr(each, name).report() for pool, each in tallies.items()}
-                for name in POOLED
-            },
+            **{name: total.report() for name, total in self.both.by_name().items()},
             "oversize_allocations": self.oversize_allocations.report(),
             "oversize_segments": self.oversize_segments.report(),
         }
