@@ -52,3 +52,8 @@ $(VENV)/installed-for-tests: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[test,lint]'
 	$(BIN)/python -m compileall -q npusim runtime
 	touch $@ $(VENV)/installed
+
+# Replays snapshots from real devices, which are not in this repository: make real-snapshots SNAPSHOTS=FOLDER
+.PHONY: real-snapshots
+real-snapshots: $(VENV)/installed-for-tests
+	$(BIN)/python -m tests.replay.real_snapshots "$(or $(SNAPSHOTS),$(error name their folder with SNAPSHOTS=FOLDER))"

@@ -7,5 +7,5 @@ player, device    makes those requests of an allocator
 fidelity          which platform and settings reproduce the recording, and how closely
 comparison        what other settings would have done
 study             both of those, for a whole snapshot
-command           `npusim replay`, with `rendering` for its text
+rendering         a study as the text that `npusim replay` prints
 """

@@ -34,9 +34,8 @@ class Result:
     peak_reserved: int
     peak_requested: int
     retries: int
-    refusals: (
-        int  # also those that releasing oversize blocks answered, which PyTorch does not count as retries
-    )
+    # The retries, and the refusals that were answered by releasing oversize blocks, which PyTorch does not count.
+    refusals: int
     least_memory: int | None  # None if no memory is enough
     least_is_proven: bool  # whether every smaller size was ruled out
 
@@ -109,30 +108,46 @@ class Experiment:
             if not fitted.play():
                 return None, True
         fraction = self.config.memory_fraction
-        floor = int(self.recording.peak_live / fraction - 1) // STEP * STEP if fraction else 0
-        low, high = max(floor, 0), self._equivalent_memory(fitted)
+        too_small = 0
+        if fraction:
+            too_small = int(self.recording.peak_live / fraction - 1) // STEP * STEP
+        enough = self._equivalent_memory(fitted)
         if fraction < 1:
-            snug = self._player(
-                round_up(int(fitted.allocator.stats.both.reserved_bytes.peak / fraction) + 1, STEP)
-            )
-            high = snug.device.capacity if snug.device.capacity < high and snug.play() else high
-        # The edge is mostly near the floor, and a run that fails is over sooner. So the search rises from there.
-        stride = max(low // 64, STEP)
-        while high - low > STEP:
-            player = self._player(min(low + stride, (low + high) // 2) // STEP * STEP)
+            # The cap is a share of the device. Try the device whose cap is just what that run reserved.
+            peak = fitted.allocator.stats.both.reserved_bytes.peak
+            memory = round_up(int(peak / fraction) + 1, STEP)
+            if memory < enough and self._player(memory).play():
+                enough = memory
+        return self._scan_below(too_small, self._bisect(max(too_small, 0), enough))
+
+    def _bisect(self, too_small: int, enough: int) -> int:
+        """A size that fits, where one step less does not."""
+        # That is mostly near the lower bound, and a run that fails is over sooner. So the search rises from there.
+        stride = max(too_small // 64, STEP)
+        while enough - too_small > STEP:
+            middle = (too_small + enough) // 2
+            memory = min(too_small + stride, middle) // STEP * STEP
+            player = self._player(memory)
             if player.play():
-                high = self._equivalent_memory(player)
+                enough = self._equivalent_memory(player)
             else:
-                low, stride = player.device.capacity, 2 * stride
-        memory, budget = high - STEP, SCAN_BUDGET
-        while memory > floor and budget > 0:
+                too_small = memory
+                stride *= 2
+        return enough
+
+    def _scan_below(self, too_small: int, enough: int) -> tuple[int, bool]:
+        """Try each size between the two, from the top. Returns the least that fits, and whether all were tried."""
+        memory = enough - STEP
+        budget = SCAN_BUDGET
+        while memory > too_small and budget > 0:
             player = self._player(memory)
             fits = player.play()
             memory = self._equivalent_memory(player)
-            high = memory if fits else high
+            if fits:
+                enough = memory
             memory -= STEP
             budget -= player.played + len(self.recording.old_blocks) + 100
-        return high, memory <= floor
+        return enough, memory <= too_small
 
     def _equivalent_memory(self, player: Player) -> int:
         """The smallest device on which the run would have gone the same: one that grants what this did."""

@@ -3,6 +3,8 @@
 from collections import deque
 from dataclasses import dataclass
 
+from npusim.replay.steps import Extension
+
 _INVENTED_ADDRESSES = 1 << 56  # above those of any real device
 
 
@@ -17,9 +19,10 @@ class ReplayDevice:
     """An allocator's backend. New memory gets the address that the recording offers, if the size agrees."""
 
     def __init__(self, capacity: int, slots: int) -> None:
-        self.capacity = self.room = capacity
+        self.capacity = capacity
+        self.room = capacity  # what may be granted now; a check of fidelity sets it request by request
         self.used = 0
-        self.offers: deque[tuple[int, int]] = deque()
+        self.offers: deque[Extension] = deque()
         self.taken = 0  # offers that were taken up exactly
         self.grants = self.refusals = 0
         self.freeing = 0  # the slot of the block whose free is being deferred, which serves as its event
@@ -39,14 +42,18 @@ class ReplayDevice:
         return True
 
     def _offer(self, size: int) -> int | None:
-        return self.offers.popleft()[0] if self.offers and self.offers[0][1] == size else None
+        if self.offers and self.offers[0].size == size:
+            return self.offers.popleft().address
+        return None
 
     def malloc(self, size: int) -> Extent | None:
         if not self._grant(size):
             return None
         address = self._offer(size)
-        self.taken += address is not None
-        return Extent(self._invent(size) if address is None else address, size)
+        if address is None:
+            return Extent(self._invent(size), size)
+        self.taken += 1
+        return Extent(address, size)
 
     def release(self, extent: Extent) -> None:
         self.used -= extent.size
@@ -60,7 +67,8 @@ class ReplayDevice:
         if (recorded := self._offer(size)) is not None:
             if extent.shift is None:
                 extent.shift = recorded - address
-            self.taken += address + extent.shift == recorded
+            if address + extent.shift == recorded:
+                self.taken += 1
         return True
 
     def unmap(self, extent: Extent, address: int, size: int) -> None:

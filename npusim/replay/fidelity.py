@@ -1,9 +1,8 @@
 """Finds the platform and settings that a snapshot was recorded under, and how closely they reproduce it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from npurt import ConfigError, OutOfMemoryError, Profile
 from npurt.allocator.blocks import FREE, Block
@@ -19,7 +18,8 @@ from npurt.allocator.config import (
 from npurt.allocator.rules import AllocatorRules
 from npusim.replay.loading import Snapshot
 from npusim.replay.player import Player
-from npusim.replay.recording import ALLOC, EXPECT, Outcome, Recording
+from npusim.replay.recording import Recording
+from npusim.replay.steps import Allocate, Outcome
 
 EXPANDABLE = "expandable_segments:True"
 # What to guess for a snapshot that states no settings, as torch_npu's do not, if the defaults are not exact.
@@ -67,7 +67,7 @@ class Match:
         return sum(device.errors for device in self.devices)
 
 
-class _Checker(Player):
+class _ComparingPlayer(Player):
     """A run in which the device refuses just where the real one did, and each address is compared."""
 
     def __init__(
@@ -77,18 +77,18 @@ class _Checker(Player):
         unlimited = replace(config, memory_fraction=1.0, gc_threshold=0.0)
         super().__init__(recording, rules, unlimited, max(memory, recording.peak_reserved), as_recorded=True)
         self._decides_partial_releases = config.max_split_size != UNLIMITED and not config.gc_threshold
-        self._addresses = (step[4] for step in recording.steps if step[0] == ALLOC)
-        self._verdicts = bytearray()
+        self._address_matches = bytearray()
 
     def check(self) -> Fidelity:
         self.play()
-        recording, device = self.recording, self.device
-        wrong = self._verdicts.find(False)
+        recording = self.recording
+        device = self.device
+        wrong = self._address_matches.find(False)
         return Fidelity(
             device=recording.device,
             allocations=recording.allocations,
-            addresses_matched=sum(self._verdicts),
-            new_segments=sum(len(step[4].grown) for step in recording.steps if step[0] == EXPECT),
+            addresses_matched=sum(self._address_matches),
+            new_segments=sum(len(step.grown) for step in recording.steps if isinstance(step, Outcome)),
             new_segments_matched=device.taken,
             extra_segments=device.grants - device.taken,
             first_mismatch=None if wrong < 0 else wrong + 1,
@@ -96,18 +96,18 @@ class _Checker(Player):
             replayed_peak_reserved=self.allocator.stats.both.reserved_bytes.peak,
         )
 
-    def _allocate_function(self) -> Callable[[int, int, Any], Block]:
+    def _start(self) -> None:
+        super()._start()
         self._end_request()
-        return self._allocate
 
-    def _allocate(self, size: int, stream: int, site: Any) -> Block:
+    def _allocate(self, step: Allocate) -> Block:
         try:
-            block = self.allocator.allocate(size, stream, site)
+            block = super()._allocate(step)
         except OutOfMemoryError:  # the replay has strayed, and holds more than the real allocator did
             self._end_request()
-            block = self.allocator.allocate(size, stream, site)
+            block = super()._allocate(step)
         self._end_request()
-        self._verdicts.append(block.address + (block.extent.shift or 0) == next(self._addresses))
+        self._address_matches.append(block.address + (block.extent.shift or 0) == step.address)
         return block
 
     def _end_request(self) -> None:
@@ -165,9 +165,12 @@ def stated_settings(snapshot: Snapshot, rules: AllocatorRules, expandable: bool)
 
 
 def likely_profiles(snapshot: Snapshot, profiles: Sequence[Profile]) -> list[Profile]:
-    """The profiles whose variable the snapshot names; else all, those that its events hint at first."""
+    """The profiles whose environment variable the snapshot names. If none: all, the likelier platform first."""
     named = [profile for profile in profiles if profile.allocator.config_variables[0] in snapshot.settings]
-    return named or sorted(profiles, key=lambda profile: (profile.platform == "cuda") != snapshot.like_cuda)
+    if named:
+        return named
+    hinted = "cuda" if snapshot.like_cuda else "ascend"
+    return sorted(profiles, key=lambda profile: profile.platform != hinted)
 
 
 def _variants(profile: Profile) -> list[AllocatorRules]:
@@ -214,7 +217,7 @@ def best_match(
     matches = []
     for guess in _guesses(snapshot, expandable, profiles, stated, tried):
         memory = guess.profile.device.memory
-        devices = [_Checker(each, guess.rules, guess.config, memory).check() for each in recordings]
+        devices = [_ComparingPlayer(each, guess.rules, guess.config, memory).check() for each in recordings]
         matches.append(replace(guess, devices=devices))
         if not matches[-1].errors:
             break

@@ -14,8 +14,24 @@ from npusim.replay import reader
 
 MAX_FILE_BYTES = 2 << 30
 
-# (action, address, size, stream, a hash of the stack or 0). For "oom" the address is the device's free bytes.
-Event = tuple[str, int, int, int, int]
+
+class Event(NamedTuple):
+    """One entry of the allocator's history. For "oom", `address` holds the device's free bytes instead."""
+
+    action: str
+    address: int
+    size: int
+    stream: int
+    stack: int  # a hash of the call stack, or 0 if that was not recorded or is not needed
+
+
+class ActiveBlock(NamedTuple):
+    """A block that could not be reused when the snapshot was taken."""
+
+    address: int
+    requested: int
+    size: int
+    freed: bool  # but still waiting for another stream
 
 
 class SegmentRecord(NamedTuple):
@@ -27,8 +43,7 @@ class SegmentRecord(NamedTuple):
     small: bool
     expandable: bool
     private_pool: str = ""
-    # (address, requested, size, whether it has been freed)
-    active: Sequence[tuple[int, int, int, bool]] = ()
+    active: Sequence[ActiveBlock] = ()
 
 
 @dataclass(frozen=True)
@@ -41,11 +56,17 @@ class Snapshot:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Snapshot":
+        """Give names to the plain tuples that `reader` sends from its own process."""
         devices = {
-            index: ([SegmentRecord(*segment) for segment in segments], events)
+            index: (list(map(_segment_record, segments)), list(map(Event._make, events)))
             for index, (segments, events) in plain["devices"].items()
         }
         return cls(devices, plain["settings"], plain["like_cuda"])
+
+
+def _segment_record(plain: tuple[Any, ...]) -> SegmentRecord:
+    record = SegmentRecord._make(plain)
+    return record._replace(active=list(map(ActiveBlock._make, record.active)))
 
 
 def load_snapshot(path: str | os.PathLike[str]) -> Snapshot:

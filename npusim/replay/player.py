@@ -1,8 +1,6 @@
 """Makes a recording's requests of an allocator."""
 
 from collections import deque
-from collections.abc import Callable
-from operator import length_hint
 from typing import Any
 
 from npurt import OutOfMemoryError
@@ -11,8 +9,9 @@ from npurt.allocator.caching import CachingAllocator
 from npurt.allocator.config import UNLIMITED, AllocatorConfig
 from npurt.allocator.rules import AllocatorRules
 from npusim.replay.device import ReplayDevice
-from npusim.replay.recording import ALLOC, COMPLETE, DEFER, EMPTY_CACHE, EXPECT, FREE, Outcome, Recording
+from npusim.replay.recording import Recording
 from npusim.replay.restoring import restore
+from npusim.replay.steps import Allocate, CompleteFree, DeferredFree, EmptyCache, Free, Outcome
 
 
 class Player:
@@ -41,18 +40,20 @@ class Player:
         """Run to the end, or until memory runs out where the program would have died. True if it fits."""
         try:
             self._start()
-            self._take_steps(self._allocate_function())
+            self._take_steps()
         except OutOfMemoryError:
             return False
         return True
 
     def _start(self) -> None:
-        allocator, device = self.allocator, self.device
+        allocator = self.allocator
+        device = self.device
         if self.as_recorded:
             device.room = UNLIMITED
             fixed = restore(allocator, self.recording, self.blocks)
             device.used += fixed
-            device.room, device.grants = device.capacity, 0
+            device.room = device.capacity
+            device.grants = 0
             if device.used > min(device.capacity, allocator.limit):
                 allocator.empty_cache()
                 allocator.stats.reset_peaks()
@@ -63,34 +64,32 @@ class Player:
                 stream = self.recording.stream_of(old.address, old.stream)
                 self.blocks[slot] = allocator.allocate(old.requested, stream, None)
 
-    def _take_steps(self, allocate: Callable[[int, int, Any], Block]) -> None:
-        allocator, device, blocks = self.allocator, self.device, self.blocks
-        free = allocator.free
-        steps = iter(self.recording.steps)
-        try:
-            for kind, slot, size, stream, answer in steps:
-                if kind == ALLOC:
-                    blocks[slot] = allocate(size, stream, None)
-                elif kind == FREE:
-                    free(blocks[slot])
-                    blocks[slot] = None
-                elif kind == DEFER:
-                    device.freeing = slot
-                    allocator.record_stream(blocks[slot], stream)
-                    free(blocks[slot])
-                elif kind == COMPLETE:
-                    device.completed[slot] = True
-                elif kind == EXPECT:
-                    self._expect(answer)
-                elif kind == EMPTY_CACHE:
-                    allocator.empty_cache()
-                else:
-                    self._repeat_failure(max(size - allocator.rules.request_padding, 1), stream, answer)
-        finally:
-            self.played = len(self.recording.steps) - length_hint(steps)
+    def _take_steps(self) -> None:
+        allocator = self.allocator
+        blocks = self.blocks
+        for step in self.recording.steps:
+            self.played += 1
+            if isinstance(step, Allocate):
+                blocks[step.slot] = self._allocate(step)
+            elif isinstance(step, Free):
+                allocator.free(blocks[step.slot])
+                blocks[step.slot] = None
+            elif isinstance(step, DeferredFree):
+                self.device.freeing = step.slot
+                allocator.record_stream(blocks[step.slot], step.stream)
+                allocator.free(blocks[step.slot])
+            elif isinstance(step, CompleteFree):
+                self.device.completed[step.slot] = True
+            elif isinstance(step, Outcome):
+                self._expect(step)
+            elif isinstance(step, EmptyCache):
+                allocator.empty_cache()
+            else:
+                requested = max(step.size - allocator.rules.request_padding, 1)
+                self._repeat_failure(requested, step.stream, step.survived)
 
-    def _allocate_function(self) -> Callable[[int, int, Any], Block]:
-        return self.allocator.allocate
+    def _allocate(self, step: Allocate) -> Block:
+        return self.allocator.allocate(step.size, step.stream, None)
 
     def _expect(self, outcome: Outcome) -> None:
         if self.as_recorded:

@@ -28,19 +28,21 @@ class Unreadable(Exception):
     """The message completes a sentence that begins with the file's name."""
 
 
-def _foreign(reason: str) -> Unreadable:
+def _not_a_snapshot(reason: str) -> Unreadable:
     return Unreadable(f"is not a memory snapshot ({reason}); to make one, {HOW_TO_RECORD}")
 
 
 class _PlainUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        raise _foreign(f"it refers to the Python object {f'{module}.{name}'[:80]!r}, which was not loaded")
+        raise _not_a_snapshot(
+            f"it refers to the Python object {f'{module}.{name}'[:80]!r}, which was not loaded"
+        )
 
 
 def read(file: BinaryIO) -> dict[str, Any]:
     """Return the fields of `loading.Snapshot`, with plain tuples for its records."""
     if file.read(1) not in (pickle.PROTO, pickle.MARK, pickle.EMPTY_DICT):
-        raise _foreign(
+        raise _not_a_snapshot(
             "it is not a pickle; if it is compressed, unpack it first" if file.tell() else "it is empty"
         )
     file.seek(0)
@@ -53,7 +55,7 @@ def read(file: BinaryIO) -> dict[str, Any]:
     if isinstance(snapshot, list) and snapshot and isinstance(snapshot[0], dict) and "blocks" in snapshot[0]:
         snapshot = {"segments": snapshot}  # what torch.cuda.memory_snapshot() returns
     if not isinstance(snapshot, dict) or "segments" not in snapshot:
-        raise _foreign("it has no 'segments'")
+        raise _not_a_snapshot("it has no 'segments'")
     traces = [
         _items(trace, "a device's trace") for trace in _items(snapshot.get("device_traces", []), "the traces")
     ]
@@ -62,7 +64,7 @@ def read(file: BinaryIO) -> dict[str, Any]:
     devices: dict[int, tuple[list[Any], list[Any]]] = {}
     for index, trace in enumerate(traces):
         events = [_event(entry) for entry in trace if _text(entry, "action") in _ACTIONS]
-        if any(event[0] in ("alloc", "oom") for event in events):
+        if any(action in ("alloc", "oom") for action, *_ in events):
             devices[index] = ([], events)
     if not devices and any(len(trace) > 1 for trace in traces):
         raise Unreadable(
@@ -75,7 +77,8 @@ def read(file: BinaryIO) -> dict[str, Any]:
         )
     for segment in _items(snapshot["segments"], "the segments"):
         if (index := _number(segment, "device", min(devices))) in devices:
-            devices[index][0].append(_segment(segment))
+            segments, _ = devices[index]
+            segments.append(_segment(segment))
     # torch_npu's events have no time, and its default stream is a real handle.
     like_cuda = any("time_us" in trace[0] or not trace[0].get("stream") for trace in traces if trace)
     settings = _settings(snapshot.get("allocator_settings"))
@@ -84,27 +87,27 @@ def read(file: BinaryIO) -> dict[str, Any]:
 
 def _items(value: Any, what: str) -> Any:
     if not isinstance(value, list | tuple):
-        raise _foreign(f"{what} should be a list")
+        raise _not_a_snapshot(f"{what} should be a list")
     return value
 
 
 def _field(record: Any, key: str, default: Any) -> Any:
     if not isinstance(record, dict):
-        raise _foreign("a record is not a dictionary")
+        raise _not_a_snapshot("a record is not a dictionary")
     return record.get(key, default)
 
 
 def _text(record: Any, key: str) -> str:
     value = _field(record, key, None)
     if not isinstance(value, str):
-        raise _foreign(f"a record has no text for {key!r}")
+        raise _not_a_snapshot(f"a record has no text for {key!r}")
     return value
 
 
 def _number(record: Any, key: str, default: int | None = None, bits: int = 64) -> int:
     value = _field(record, key, default)
     if type(value) is not int or not 0 <= value < 1 << bits:
-        raise _foreign(f"a record's {key!r} is missing or out of range")
+        raise _not_a_snapshot(f"a record's {key!r} is missing or out of range")
     return value
 
 
@@ -117,11 +120,14 @@ def _is_private(pool: Any) -> bool:
 
 
 def _event(entry: dict[str, Any]) -> tuple[Any, ...]:
+    """The fields of a `loading.Event`."""
     action = sys.intern(entry["action"])
     if action == "oom":
-        address, size = _number(entry, "device_free", 0), min(_number(entry, "size"), 1 << 50)
+        address = _number(entry, "device_free", 0)
+        size = min(_number(entry, "size"), 1 << 50)
     else:
-        address, size = _number(entry, "addr"), _size(entry, "size")
+        address = _number(entry, "addr")
+        size = _size(entry, "size")
     stack = 0
     if action.startswith(("segment", "oom")) and (frames := _items(entry.get("frames") or [], "frames")):
         stack = hash(tuple((_text(frame, "filename"), str(frame.get("line"))) for frame in frames))
@@ -129,6 +135,7 @@ def _event(entry: dict[str, Any]) -> tuple[Any, ...]:
 
 
 def _segment(segment: dict[str, Any]) -> tuple[Any, ...]:
+    """The fields of a `loading.SegmentRecord`."""
     start = address = _number(segment, "address")
     active = []
     for block in _items(segment.get("blocks"), "a segment's blocks"):
@@ -138,8 +145,9 @@ def _segment(segment: dict[str, Any]) -> tuple[Any, ...]:
         address += size
     size = _size(segment, "total_size")
     if not size or address != start + size:
-        raise _foreign("a segment's blocks do not add up to its size")
-    small = segment.get("segment_type", "small" if size == 2 << 20 else "large") == "small"
+        raise _not_a_snapshot("a segment's blocks do not add up to its size")
+    usual_type = "small" if size == 2 << 20 else "large"
+    small = segment.get("segment_type", usual_type) == "small"
     private = str(segment["segment_pool_id"]) if _is_private(segment.get("segment_pool_id")) else ""
     return (
         start,

@@ -3,35 +3,25 @@
 from __future__ import annotations
 
 from bisect import bisect_right, insort
-from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
 from npurt.allocator.config import MIN_BLOCK, SMALL_REQUEST, UNLIMITED
 from npusim.replay.loading import Event, SegmentRecord
 from npusim.replay.start import FirstUses, old_blocks, old_segments
+from npusim.replay.steps import (
+    Allocate,
+    CompleteFree,
+    DeferredFree,
+    EmptyCache,
+    Extension,
+    Failure,
+    Free,
+    Outcome,
+    Step,
+)
 
-# A step is (kind, slot, size, stream, answer). A slot numbers one life of a block; the old blocks come first.
-#   ALLOC        the answer is the recorded address
-#   FREE         the block is reusable at once
-#   DEFER        the block is freed but not reusable until its COMPLETE. `stream` is a queue of such blocks
-#   EMPTY_CACHE  by the program
-#   EXPECT       the answer is the Outcome of the next request
-#   FAILED       out of memory, for this rounded size. The answer says whether the program went on
-ALLOC, FREE, DEFER, COMPLETE, EMPTY_CACHE, EXPECT, FAILED = range(7)
-Step = tuple[int, int, int, int, Any]
-
-MAX_QUEUES = 64
-
-
-@dataclass
-class Outcome:
-    """What the real allocator did with the device to serve one request."""
-
-    grown: list[tuple[int, int]] = field(default_factory=list)  # (address, size) of new segments and mappings
-    released: list[int] = field(default_factory=list)  # the addresses that it gave up to make room
-    flushed: bool = False  # whether that was all that it could give up
-    level: int = 0  # the most that the device granted meanwhile
+MAX_INVENTED_STREAMS = 64
 
 
 class Recording:
@@ -46,41 +36,43 @@ class Recording:
         # (stream, whether the pool is small, address) wherever pages were mapped for a request
         self.mappings = sorted(
             {
-                (event[3], after[2] <= SMALL_REQUEST, event[1])
+                (event.stream, after.size <= SMALL_REQUEST, event.address)
                 for event, after in pairwise(events)
-                if event[0] == "segment_map" and after[0] == "alloc"
+                if event.action == "segment_map" and after.action == "alloc"
             }
         )
         self.expandable = any(s.expandable for s in [*final, *self.old_segments]) or bool(self.mappings)
         self.has_private_pools = any(segment.private_pool for segment in final)
 
-        sweep = _Sweep(self, final)
-        self.steps = sweep.run(events)
-        self.slots = sweep.slots
-        self.stream_of = sweep.stream_of
-        self.peak_reserved = sweep.peak
-        self.under_pressure = sweep.under_pressure
-        self.memory_at_failure = sweep.memory_at_failure
-        self.allocations = sum(step[0] == ALLOC for step in self.steps)
-        survived = [step[4] for step in self.steps if step[0] == FAILED]
-        self.failures, self.failures_survived = len(survived), sum(survived)
-        sizes = [step[2] for step in self.steps] + [block.requested for block in self.old_blocks]
+        builder = _StepBuilder(self, final)
+        self.steps = builder.run(events)
+        self.slots = builder.slots
+        self.stream_of = builder.stream_of
+        self.peak_reserved = builder.peak
+        self.under_pressure = builder.under_pressure
+        self.memory_at_failure = builder.memory_at_failure
+        self.allocations = sum(isinstance(step, Allocate) for step in self.steps)
+        failures = [step for step in self.steps if isinstance(step, Failure)]
+        self.failures = len(failures)
+        self.failures_survived = sum(failure.survived for failure in failures)
+        sizes = [step.size for step in self.steps if isinstance(step, (Allocate, Free, Failure))]
+        sizes += [block.requested for block in self.old_blocks]
         self.largest_request = max(sizes, default=0)
         self.peak_live = self._peak_live()
 
     def _peak_live(self) -> int:
         """The most that the program itself held at once: no allocator can do with less."""
-        sizes = [block.requested for block in self.old_blocks]
-        live = peak = sum(sizes)
-        for kind, slot, size, _, survived in self.steps:
-            if kind == ALLOC:
-                sizes.append(size)
-                live += size
+        size_by_slot = [block.requested for block in self.old_blocks]
+        live = peak = sum(size_by_slot)
+        for step in self.steps:
+            if isinstance(step, Allocate):
+                size_by_slot.append(step.size)
+                live += step.size
                 peak = max(peak, live)
-            elif kind in (FREE, DEFER):
-                live -= sizes[slot]
-            elif kind == FAILED and not survived:
-                peak = max(peak, live + size - MIN_BLOCK)
+            elif isinstance(step, (Free, DeferredFree)):
+                live -= size_by_slot[step.slot]
+            elif isinstance(step, Failure) and not step.survived:
+                peak = max(peak, live + step.size - MIN_BLOCK)
         return peak
 
     @property
@@ -93,11 +85,13 @@ def _without_workspaces(
 ) -> tuple[list[SegmentRecord], list[Event], int]:
     """torch_npu adds its workspace allocator's blocks, each as a marker and then events at that address."""
     sizes: dict[int, int] = {}
-    kept, marked = [], None
+    kept = []
+    marked = None
     for event in events:
-        if event[0] == "workspace_snapshot":
-            marked, sizes[event[1]] = event[1], event[2]
-        elif event[1] != marked:
+        if event.action == "workspace_snapshot":
+            marked = event.address
+            sizes[event.address] = event.size
+        elif event.address != marked:
             marked = None
             kept.append(event)
     return [segment for segment in final if segment.address not in sizes], kept, sum(sizes.values())
@@ -120,17 +114,28 @@ class _Occupancy:
     def remove_segment(self, address: int) -> None:
         if address in self._blocks:
             del self._starts[bisect_right(self._starts, address) - 1]
-            self.idle -= not self._blocks.pop(address)
+            if self._blocks.pop(address) == 0:
+                self.idle -= 1
 
     def count(self, address: int, change: int) -> None:
         if index := bisect_right(self._starts, address):
             start = self._starts[index - 1]
             before = self._blocks[start]
             self._blocks[start] = before + change
-            self.idle += (before + change == 0) - (before == 0)
+            if before == 0:
+                self.idle -= 1
+            if before + change == 0:
+                self.idle += 1
 
 
-class _Sweep:
+class _PendingFree(NamedTuple):
+    """A free that was requested and has not completed."""
+
+    step_index: int
+    slot: int
+
+
+class _StepBuilder:
     """One pass over the events that turns them into steps."""
 
     def __init__(self, recording: Recording, final: list[SegmentRecord]) -> None:
@@ -140,8 +145,8 @@ class _Sweep:
         self.under_pressure = False
         self.memory_at_failure = 0
         self._live = {block.address: slot for slot, block in enumerate(recording.old_blocks)}
-        self._waiting: dict[int, int] = {}  # address: the index of the step that freed it
-        self._waits_at_end = {block[0] for segment in final for block in segment.active if block[3]}
+        self._waiting: dict[int, _PendingFree] = {}  # by address
+        self._waits_at_end = {block.address for segment in final for block in segment.active if block.freed}
         self._private = sorted(segment for segment in final if segment.private_pool)
         self._pool_streams: dict[tuple[int, str], int] = {}
         self._outcome = Outcome()
@@ -180,7 +185,9 @@ class _Sweep:
             self._end_releases("", 0)
         for address in self._waits_at_end & self._waiting.keys():
             self._defer(self._waiting[address])
-        return _finish(self.steps)
+        _mark_survived_failures(self.steps)
+        _invent_streams(self.steps)
+        return self.steps
 
     def _alloc(self, address: int, size: int, stream: int) -> None:
         if not size:
@@ -189,7 +196,7 @@ class _Sweep:
         if self._waiting.pop(address, None) is None:
             self._occupancy.count(address, 1)
         self._live[address] = self.slots
-        self._request((ALLOC, self.slots, size, self.stream_of(address, stream), address))
+        self._request(Allocate(self.slots, size, self.stream_of(address, stream), address))
         self.slots += 1
 
     def _oom(self, device_free: int, size: int, stream: int) -> None:
@@ -197,48 +204,64 @@ class _Sweep:
         # With more left than the request can have needed, it was a memory fraction that refused it.
         if device_free < size + (20 << 20):
             self.memory_at_failure = self.reserved + device_free
-        self._request((FAILED, 0, size, stream, False))
+        self._request(Failure(size, stream))
 
-    def _request(self, step: Step) -> None:
+    def _request(self, step: Allocate | Failure) -> None:
         outcome = self._outcome
         if not outcome.grown and not outcome.flushed and not outcome.released:
             self.steps.append(step)
             return
-        # A flush waits for deferred frees. They were not done when the cache was searched, so they go after.
-        if outcome.flushed and self.steps:
-            # The last free looks immediate even if the flush completed it, but then it would have served.
-            kind, slot, size, stream, _ = self.steps[-1]
-            if kind == FREE and stream == step[3] and size >= step[2] > SMALL_REQUEST:
-                self._defer(-1)
-                self.steps.append((COMPLETE, slot, 0, 0, None))
-        waited_for = []
-        while outcome.flushed and self.steps and self.steps[-1][0] == COMPLETE:
-            waited_for.append(self.steps.pop())
-        self.steps += [(EXPECT, 0, 0, 0, outcome), step, *reversed(waited_for)]
+        completed_by_flush = self._take_frees_completed_by_flush(step) if outcome.flushed else []
+        self.steps += [outcome, step, *completed_by_flush]
         self._outcome = Outcome()
 
+    def _take_frees_completed_by_flush(self, request: Allocate | Failure) -> list[Step]:
+        """Remove and return the newest steps that complete frees, since they belong after the request.
+
+        A flush waits for deferred frees, so the recording shows them before the request that caused it.
+        But they were not complete when the cache was searched for that request.
+        """
+        last = self.steps[-1] if self.steps else None
+        # A free that the flush completed right away looks immediate. It cannot have been, if its block would
+        # have served the request.
+        if (
+            isinstance(last, Free)
+            and last.stream == request.stream
+            and last.size >= request.size > SMALL_REQUEST
+        ):
+            self.steps[-1] = DeferredFree(last.slot)
+            self.steps.append(CompleteFree(last.slot))
+        completed = []
+        while self.steps and isinstance(self.steps[-1], CompleteFree):
+            completed.append(self.steps.pop())
+        return completed[::-1]
+
     def _free_requested(self, address: int, size: int, stream: int) -> None:
-        if (slot := self._live.pop(address, None)) is not None:
-            self._waiting[address] = len(self.steps)
-            self.steps.append((FREE, slot, size, stream, None))
+        slot = self._live.pop(address, None)
+        if slot is not None:
+            self._waiting[address] = _PendingFree(len(self.steps), slot)
+            self.steps.append(Free(slot, size, stream))
 
     def _free_completed(self, address: int, size: int, stream: int) -> None:
-        # Only if that event was left out, or came before the first.
+        # This does something only if the request was left out of the recording, or came before its start.
         self._free_requested(address, size, stream)
-        if (index := self._waiting.pop(address, None)) is not None:
-            self._occupancy.count(address, -1)
-            if index != len(self.steps) - 1:
-                self._defer(index)
-                self.steps.append((COMPLETE, self.steps[index][1], 0, 0, None))
+        pending = self._waiting.pop(address, None)
+        if pending is None:
+            return
+        self._occupancy.count(address, -1)
+        was_immediate = pending.step_index == len(self.steps) - 1
+        if not was_immediate:
+            self._defer(pending)
+            self.steps.append(CompleteFree(pending.slot))
 
-    def _defer(self, index: int) -> None:
-        self.steps[index] = (DEFER, *self.steps[index][1:])
+    def _defer(self, pending: _PendingFree) -> None:
+        self.steps[pending.step_index] = DeferredFree(pending.slot)
 
     def _device_call(self, action: str, address: int, size: int, stack: int) -> None:
         if action in ("segment_alloc", "segment_map"):
             self.reserved += size
             self.peak = max(self.peak, self.reserved)
-            self._outcome.grown.append((address, size))
+            self._outcome.grown.append(Extension(address, size))
             self._outcome.level = max(self._outcome.level, self.reserved)
             if action == "segment_alloc":
                 self._occupancy.add_segment(address)
@@ -263,25 +286,36 @@ class _Sweep:
             self.under_pressure = True
             outcome.flushed = not partial
         elif not partial:
-            self.steps.append((EMPTY_CACHE, 0, 0, 0, None))
+            self.steps.append(EmptyCache())
             self._outcome = Outcome()
 
 
-def _finish(steps: list[Step]) -> list[Step]:
-    """Fill in what depends on later steps.
+def _mark_survived_failures(steps: list[Step]) -> None:
+    """The program survived a failure if it allocated again afterwards."""
+    allocates_later = False
+    for step in reversed(steps):
+        if isinstance(step, Allocate):
+            allocates_later = True
+        elif isinstance(step, Failure):
+            step.survived = allocates_later
 
-    An allocator polls each stream's events in order, so deferred frees go in queues that end in order.
+
+def _invent_streams(steps: list[Step]) -> None:
+    """Give each deferred free a stream to wait for.
+
+    An allocator polls each stream's events in order. So a free gets the first stream whose earlier frees all
+    complete no later than it does.
     """
-    completed_at = {step[1]: index for index, step in enumerate(steps) if step[0] == COMPLETE}
-    last_allocation = max((index for index, step in enumerate(steps) if step[0] == ALLOC), default=-1)
-    queue_ends: list[int] = []
-    for index, (kind, slot, size, stream, _) in enumerate(steps):
-        if kind == FAILED:
-            steps[index] = (FAILED, slot, size, stream, index < last_allocation)
-        elif kind == DEFER:
-            end = completed_at.get(slot, UNLIMITED)
-            queue = next((n for n, last in enumerate(queue_ends) if last <= end), len(queue_ends))
-            queue = min(queue, MAX_QUEUES - 1)
-            queue_ends[queue : queue + 1] = [end]
-            steps[index] = (DEFER, slot, 0, -1 - queue, None)
-    return steps
+    completed_at = {step.slot: index for index, step in enumerate(steps) if isinstance(step, CompleteFree)}
+    last_completions: list[int] = []  # by invented stream
+    for step in steps:
+        if not isinstance(step, DeferredFree):
+            continue
+        completion = completed_at.get(step.slot, UNLIMITED)
+        suitable = (number for number, last in enumerate(last_completions) if last <= completion)
+        number = min(next(suitable, len(last_completions)), MAX_INVENTED_STREAMS - 1)
+        if number == len(last_completions):
+            last_completions.append(completion)
+        else:
+            last_completions[number] = completion
+        step.stream = -1 - number

@@ -72,16 +72,24 @@ def _table(study: Study) -> Table:
     table = Table(*(Column(name, justify="right") for name in figures), "  setting", box=None, pad_edge=False)
     for trial in study.trials:
         name = "".join(trial.setting.split()) or "default"
-        name += " (as recorded)" * trial.as_recorded
+        if trial.as_recorded:
+            name += " (as recorded)"
         table.add_row(
             _mebibytes(trial.fullest.peak_reserved) if trial.fits else "-",
             f"{trial.fullest.fragmentation:.1%}" if trial.fits else "-",
             f"{trial.retries:,}",
-            "none" if trial.least_memory is None else "~" * _unproven(trial) + _mebibytes(trial.least_memory),
+            _least_memory(trial),
             "yes" if trial.fits else "no",
             ("* " if trial is study.recommended else "  ") + name,
         )
     return table
+
+
+def _least_memory(trial: Trial) -> str:
+    if trial.least_memory is None:
+        return "none"
+    mark = "~" if _unproven(trial) else ""
+    return mark + _mebibytes(trial.least_memory)
 
 
 def _unproven(trial: Trial) -> bool:

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from npurt.allocator.config import SMALL_REQUEST, SMALL_SEGMENT
 from npusim.replay.loading import Event, SegmentRecord
@@ -39,7 +40,8 @@ def old_segments(final: list[SegmentRecord], events: list[Event]) -> list[Segmen
     """The segments and mapped stretches, without their blocks. In address order."""
     fixed = {segment.address: segment._replace(active=()) for segment in final if not segment.expandable}
     mapped = [segment._replace(active=()) for segment in final if segment.expandable]
-    landmarks = _Landmarks(final, events) if any(event[0] == "segment_unmap" for event in events) else None
+    has_unmaps = any(event.action == "segment_unmap" for event in events)
+    pools = _PoolGuesser(final, events) if has_unmaps else None
     for action, address, size, stream, _ in reversed(events):
         if action == "segment_alloc":
             fixed.pop(address, None)
@@ -47,8 +49,8 @@ def old_segments(final: list[SegmentRecord], events: list[Event]) -> list[Segmen
             fixed[address] = SegmentRecord(address, size, stream, size == SMALL_SEGMENT, False)
         elif action == "segment_map":
             mapped = _without(mapped, address, address + size)
-        elif action == "segment_unmap" and landmarks and size:
-            stretch = SegmentRecord(address, size, stream, landmarks.is_small(address, size, stream), True)
+        elif action == "segment_unmap" and pools and size:
+            stretch = SegmentRecord(address, size, stream, pools.is_small(address, size, stream), True)
             mapped = [*_without(mapped, address, address + size), stretch]
     return sorted([*fixed.values(), *mapped])
 
@@ -67,26 +69,33 @@ def _without(stretches: list[SegmentRecord], start: int, stop: int) -> list[Segm
     return rest
 
 
-class _Landmarks:
+class _KnownAddress(NamedTuple):
+    address: int
+    small: bool  # whether it belongs to a small pool
+
+
+class _PoolGuesser:
     """Tells the pool of an unmapped stretch, which its event omits, from the nearest known address."""
 
     def __init__(self, final: list[SegmentRecord], events: list[Event]) -> None:
         known = defaultdict(set)
         for segment in final:
-            known[segment.stream].add((segment.address, segment.small))
+            known[segment.stream].add(_KnownAddress(segment.address, segment.small))
         for action, address, size, stream, _ in events:
             # Padding decides the pool of a request just under the boundary, so those tell nothing.
             if action in ("alloc", "free_completed") and not SMALL_REQUEST - 512 < size <= SMALL_REQUEST:
-                known[stream].add((address, size <= SMALL_REQUEST))
-        self._known = {stream: sorted(marks) for stream, marks in known.items()}
+                known[stream].add(_KnownAddress(address, size <= SMALL_REQUEST))
+        self._known = {stream: sorted(addresses) for stream, addresses in known.items()}
 
     def is_small(self, address: int, size: int, stream: int) -> bool:
         if size % (10 * SMALL_SEGMENT):
             return True  # not whole pages of the large pool
-        marks = self._known.get(stream, [])
-        index = bisect_left(marks, (address, False))
-        near = marks[max(index - 1, 0) : index + 1]
-        return min(near, key=lambda mark: abs(mark[0] - address))[1] if near else False
+        known = self._known.get(stream, [])
+        index = bisect_left(known, (address, False))
+        near = known[max(index - 1, 0) : index + 1]
+        if not near:
+            return False
+        return min(near, key=lambda each: abs(each.address - address)).small
 
 
 class FirstUses:
@@ -97,11 +106,15 @@ class FirstUses:
     """
 
     def __init__(self, events: list[Event]) -> None:
-        self._first = {event[1]: i for i, event in reversed(list(enumerate(events))) if event[0] == "alloc"}
+        self._first: dict[int, int] = {}
+        for index, event in enumerate(events):
+            if event.action == "alloc":
+                self._first.setdefault(event.address, index)
         self._addresses = sorted(self._first)
 
     def true_size(self, block: OldBlock, rounded: int) -> int:
         end = block.address + rounded
-        start, stop = bisect_left(self._addresses, end), bisect_right(self._addresses, end + SMALL_REQUEST)
+        start = bisect_left(self._addresses, end)
+        stop = bisect_right(self._addresses, end + SMALL_REQUEST)
         behind = (address for address in self._addresses[start:stop] if self._first[address] < block.freed_at)
         return next(behind, end) - block.address

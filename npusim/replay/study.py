@@ -85,7 +85,8 @@ def study(
     configs = [load_config(rules, text) for text in settings or sensible_settings(recordings)]
     plans = [(match.config, True)] if same_platform else []
     if same_platform and not all(recording.starts_empty for recording in recordings):
-        plans.append((match.config, False))  # other settings get a fresh start, so they need a peer that does
+        # Other settings start without the recorded cache. To compare fairly, run the recorded one that way too.
+        plans.append((match.config, False))
     for config in configs:
         if not any(_same(config, planned) for planned, _ in plans):
             plans.append((config, False))
@@ -98,13 +99,13 @@ def study(
         on_trial(config.text)
         results = [Experiment(each, rules, config, as_recorded).result(memory) for each in recordings]
         trials.append(Trial(config.text, as_recorded, results))
-    rivals = trials
+    candidates = trials
     if len(trials) > 1 and trials[0].setting == trials[1].setting:
         if trials[0].devices == trials[1].devices:
             del trials[1]  # the run's old cache made no difference
         else:
-            rivals = trials[1:]
-    return Study(recordings, match, target, memory, source, trials, recommend(rivals))
+            candidates = trials[1:]
+    return Study(recordings, match, target, memory, source, trials, recommend(candidates))
 
 
 def _same(one: AllocatorConfig, other: AllocatorConfig) -> bool:

@@ -1,20 +1,16 @@
 """A replay must reproduce every address of a recording, wherever that starts."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from npurt.profiles.files import load_profile
 from npusim.replay.fidelity import EXPANDABLE, best_match, likely_profiles
-from npusim.replay.loading import load_snapshot
-from npusim.replay.recording import EMPTY_CACHE, Recording
+from npusim.replay.recording import Recording
+from npusim.replay.steps import EmptyCache
 from tests.allocator.driving import NAMES, trace
 from tests.allocator.mock import ASCEND, CUDA, MIB, make
 from tests.replay.recorder import parse, plain, record
-
-REAL = Path(os.environ.get("NPUSIM_REAL_SNAPSHOTS", Path(__file__).parents[3] / "shared" / "snapshots"))
 
 
 def match(snapshot, stated=None):
@@ -30,24 +26,6 @@ def as_torch_npu_writes_it(snapshot):
     for each in snapshot["device_traces"][0] + snapshot["segments"]:
         each["stream"] += 0x5B75_0000
     return snapshot
-
-
-@pytest.mark.skipif(not REAL.is_dir(), reason="set NPUSIM_REAL_SNAPSHOTS to a folder of real snapshots")
-@pytest.mark.parametrize(
-    ("name", "platform", "allocations", "segments"),
-    [
-        ("ascend_from_empty", "ascend", 3216, 52),
-        ("ascend_expandable", "ascend", 2899, 45),
-        ("cuda_from_empty", "cuda", 36, 9),
-        ("cuda_mid_run", "cuda", 937, 0),
-    ],
-)
-def test_snapshots_from_real_devices(name, platform, allocations, segments):
-    found = match(load_snapshot(REAL / f"{name}.pickle"))
-    (device,) = found.devices
-    assert (found.profile.platform, found.errors) == (platform, 0)
-    assert (device.addresses_matched, device.new_segments_matched) == (allocations, segments)
-    assert device.replayed_peak_reserved == device.recorded_peak_reserved
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -124,7 +102,9 @@ def test_a_retry_is_not_taken_for_the_programs_empty_cache():
     allocator = record("train_accumulate", lines=None)
     steps = Recording(0, *parse(plain(allocator)).devices[0]).steps
     assert allocator.stats.retries > 0
-    assert sum(step[0] == EMPTY_CACHE for step in steps) == sum(line["op"] == "empty_cache" for line in lines)
+    assert sum(isinstance(step, EmptyCache) for step in steps) == sum(
+        line["op"] == "empty_cache" for line in lines
+    )
 
 
 @pytest.mark.parametrize("omitted", ["free_requested", "free_completed"])
