@@ -67,7 +67,8 @@ def _is_broadcast(view: Layout, base: Layout) -> bool:
     added = len(view.shape) - len(base.shape)
     if added < 0:
         return False
-    shape, strides = (1,) * added + base.shape, (0,) * added + base.byte_strides
+    shape = (1,) * added + base.shape
+    strides = (0,) * added + base.byte_strides
     return view.byte_strides == strides and all(
         whole in (1, size) for whole, size in zip(shape, view.shape, strict=True)
     )

@@ -46,7 +46,8 @@ def in_format(shape: Shape, dtype: DType, memory_format: MemoryFormat) -> Layout
     order = _order(memory_format)
     if len(shape) != len(order):
         raise RuntimeError(f"required rank {len(order)} tensor to use {memory_format.value} format")
-    strides, stride = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    stride = 1
     for dim in order:
         strides[dim] = stride
         stride *= shape[dim]
@@ -58,14 +59,15 @@ def like(layout: Layout, dtype: DType, memory_format: MemoryFormat = MemoryForma
     """The layout that `empty_like`, `clone` and `to` give: dense, with no lazy bits."""
     if memory_format is not MemoryFormat.PRESERVE:
         return in_format(layout.shape, dtype, memory_format)
-    return strided(layout.shape, layout.strides if layout.dense else _closed_up(layout), dtype)
+    return strided(layout.shape, layout.strides if layout.dense else _strides_without_gaps(layout), dtype)
 
 
-def _closed_up(layout: Layout) -> Shape:
+def _strides_without_gaps(layout: Layout) -> Shape:
     """Dense strides that keep the order of the layout's own."""
     shape = layout.shape
     order = memory_order(shape, [layout.strides])
-    dense, stride = [0] * len(shape), 1
+    dense = [0] * len(shape)
+    stride = 1
     for dim in order:
         dense[dim] = stride
         stride *= max(shape[dim], 1)
@@ -73,9 +75,13 @@ def _closed_up(layout: Layout) -> Shape:
 
 
 def memory_order(shape: Shape, operands: list[Shape]) -> list[int]:
-    """Dimensions, innermost first. The comparison is not transitive, so only an insertion sort agrees."""
+    """The dimensions from innermost to outermost, given the strides of each operand.
+
+    PyTorch's comparison of two dimensions is not transitive, so only its own insertion sort gives its order.
+    """
 
     def belongs_outside(a: int, b: int) -> bool | None:
+        """The first operand that tells the two dimensions apart decides. None if none does."""
         for strides in operands:
             if strides[a] and strides[b] and (strides[a] != strides[b] or shape[a] > shape[b]):
                 return strides[a] >= strides[b]
@@ -87,7 +93,8 @@ def memory_order(shape: Shape, operands: list[Shape]) -> list[int]:
         for other in reversed(range(start)):
             verdict = belongs_outside(order[other], order[moving])
             if verdict:
-                order[other], order[moving], moving = order[moving], order[other], other
+                order[other], order[moving] = order[moving], order[other]
+                moving = other
             elif verdict is False:
                 break
     return order
@@ -111,7 +118,8 @@ def suggest_memory_format(layout: Layout) -> MemoryFormat:
 
 def _strides_rise(layout: Layout, order: Shape) -> bool:
     """Whether each dimension in `order` steps over all those before it. Gaps are allowed."""
-    shape, strides = layout.shape, layout.strides
+    shape = layout.shape
+    strides = layout.strides
     channel_stride = strides[1]
     if not layout.numel or not channel_stride:
         return False

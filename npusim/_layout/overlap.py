@@ -76,7 +76,8 @@ def overlaps_itself(layout: Layout) -> bool:
             repeats = regions.strided(stride, 1, (size - 1, *shape), (stride, *strides))
             if regions.overlaps(block, repeats):
                 return True
-            shape, strides = (size, *shape), (stride, *strides)
+            shape = (size, *shape)
+            strides = (stride, *strides)
     return False
 
 
@@ -87,9 +88,9 @@ def share_bytes(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
 
 def coincide(a: Layout, a_address: int, b: Layout, b_address: int) -> bool:
     """Whether each element of one view occupies the same bytes as its counterpart in the other."""
-    return (a_address, a.itemsize, a.shape, a.byte_strides) == (
-        b_address,
-        b.itemsize,
-        b.shape,
-        b.byte_strides,
+    return (
+        a_address == b_address
+        and a.itemsize == b.itemsize
+        and a.shape == b.shape
+        and a.byte_strides == b.byte_strides
     )

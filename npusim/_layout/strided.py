@@ -20,8 +20,9 @@ CACHED_LAYOUTS = 8192
 class Layout:
     """Shape, strides in elements, dtype, and the lazy conjugate and negative bits. Never changed once made.
 
-    Get one from `strided` or `contiguous`, which intern them: a layout hashes by identity, so it is a cheap
-    key for caches. The table is bounded, so two equal layouts are almost always one object, but need not be.
+    Get one from `strided` or `contiguous`, which return the same object for the same values. A layout can thus
+    hash by identity, which makes it a cheap key for caches. But their table is bounded, so two equal layouts
+    may now and then be different objects.
     """
 
     __slots__ = (
@@ -100,7 +101,8 @@ class Layout:
                 f"output with shape {list(shape)} doesn't match the broadcast shape {list(joint)}"
             )
         added = len(shape) - len(self.shape)
-        own, strides = (1,) * added + self.shape, (0,) * added + self.strides
+        own = (1,) * added + self.shape
+        strides = (0,) * added + self.strides
         return self.restrided(
             shape, tuple(stride if a == b else 0 for a, b, stride in zip(shape, own, strides, strict=True))
         )
@@ -150,7 +152,7 @@ def strided(shape: Shape, strides: Shape, dtype: DType, conj: bool = False, neg:
 def contiguous_strides(shape: Shape) -> Shape:
     """Row-major strides. As in PyTorch, an empty dimension counts as one of size 1."""
     strides = [1] * len(shape)
-    # Capped, so that a shape past the limit on dimensions is refused before its strides grow huge.
+    # A shape with too many dimensions is refused later. Until then, the cap keeps its strides from growing huge.
     for dim in range(min(len(shape), MAX_DIMS) - 1, 0, -1):
         strides[dim - 1] = strides[dim] * max(shape[dim], 1)
     return tuple(strides)

@@ -73,7 +73,8 @@ def matches(descriptor: Descriptor, layout: Layout, offset: int) -> bool:
 
 def matches_channel_blocks(descriptor: Descriptor, layout: Layout, offset: int) -> bool:
     """`check_5d_5d_match`: whether a view of NC1HWC0 is a slice of whole blocks of channels."""
-    shape, base_shape = layout.shape, descriptor.base.shape
+    shape = layout.shape
+    base_shape = descriptor.base.shape
     if descriptor.format is not Format.NC1HWC0 or len(shape) != 4 or len(base_shape) != 4:
         return False
     return (

@@ -21,7 +21,7 @@ _NONE: Intervals = np.empty((0, 2))
 
 
 class Coverage:
-    """How much of each stretch of time a lane's intervals cover. The bins widen as the run grows."""
+    """How much of each stretch of time some intervals cover. The bins widen as the run grows."""
 
     def __init__(self) -> None:
         self.total = 0.0
@@ -55,7 +55,7 @@ class Overlap:
 
     def __init__(self) -> None:
         self.copies = self.kernels = _NONE
-        self._settled_until = self._copying = self._both = 0.0
+        self._summed_until = self._copying = self._both = 0.0
 
     def add(self, engine: int, intervals: Intervals) -> None:
         if engine == COMPUTE:
@@ -64,29 +64,40 @@ class Overlap:
             self.copies = np.concatenate([self.copies, intervals])
 
     def totals(self, until: float = np.inf, running: Sequence[Task] = ()) -> tuple[float, float]:
-        lists: tuple[list[Intervals], list[Intervals]] = [self.copies], [self.kernels]
+        """The time of copying, and of copying beside a kernel, up to `until`. `running` tasks count too."""
+        copies = self.copies
+        kernels = self.kernels
         for task in running:
-            lists[task.op.engine == COMPUTE].append(_intervals([task.start, task.end]))
-        copies, kernels = (np.concatenate(each).clip(self._settled_until, until) for each in lists)
+            interval = _intervals([task.start, task.end])
+            if task.op.engine == COMPUTE:
+                kernels = np.concatenate([kernels, interval])
+            else:
+                copies = np.concatenate([copies, interval])
+        copies = copies.clip(self._summed_until, until)
+        kernels = kernels.clip(self._summed_until, until)
         copying = _union_length(copies)
         both = copying + _union_length(kernels) - _union_length(np.concatenate([copies, kernels]))
         return self._copying + copying, self._both + both
 
     def forget_older_half(self, running: Sequence[Task]) -> None:
-        """Settle the account up to a moment, before which nothing more can start under the timed schedule."""
+        """Replace the intervals up to their median end by sums.
+
+        Under the timed schedule, no task but the `running` ones can still add time before that moment.
+        """
         ends = np.concatenate([self.copies[:, 1], self.kernels[:, 1]])
         if not len(ends):
             return
-        until = max(float(np.partition(ends, len(ends) // 2)[len(ends) // 2]), self._settled_until)
+        until = max(float(np.partition(ends, len(ends) // 2)[len(ends) // 2]), self._summed_until)
         self._copying, self._both = self.totals(until, running)
-        self._settled_until = until
-        self.copies, self.kernels = (each[each[:, 1] > until] for each in (self.copies, self.kernels))
+        self._summed_until = until
+        self.copies = self.copies[self.copies[:, 1] > until]
+        self.kernels = self.kernels[self.kernels[:, 1] > until]
 
 
 class Activity:
     """`streams` is by stream and then by engine, `host` by the kind of step, and `overlaps` by device.
 
-    What is added is only listed, until `settle` works it in.
+    New times are only appended to lists. `flush` adds them to the sums, which numpy does best in batches.
     """
 
     def __init__(self) -> None:
@@ -115,7 +126,7 @@ class Activity:
             if step.kind in ("wait", "work"):  # Awaits and ranges overlap, and leave the host free.
                 times[step.kind] += step.start, step.end
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         for stream, by_engine in self._task_times.items():
             for engine, times in enumerate(by_engine):
                 self.tasks_by_engine[engine] += len(times) // 2
@@ -129,7 +140,7 @@ class Activity:
         self._host_times.clear()
 
     def compact(self, streams: Iterable[Stream]) -> None:
-        self.settle()
+        self.flush()
         heads = (stream.pending[0] for stream in streams if stream.pending)
         running = [task for task in heads if task.end != NOT_YET and task.op.engine != NO_ENGINE]
         for device, overlap in self.overlaps.items():

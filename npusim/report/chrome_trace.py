@@ -10,7 +10,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from npurt import COMPUTE, NO_ENGINE, RECORD, HostStep, Site, Stream, Task, sites
 from npusim._support.files import replacing
@@ -18,12 +18,17 @@ from npusim.report.observed import Observed
 from npusim.report.wording import queue_labels, stream_label
 
 Event: TypeAlias = dict[str, Any]
-# A process and a thread. A device is the process of its index, and its streams are threads.
-Track: TypeAlias = tuple[int, int]
 HOST_PROCESS = 1000
 # HolisticTraceAnalysis keeps event numbers in the narrowest type that holds the correlations. With small
 # correlations they overflow it, which pandas 3 refuses.
 _CORRELATION_BASE = 1_000_000
+
+
+class Track(NamedTuple):
+    """A row of the trace. A device is shown as the process of its index, and its streams as threads."""
+
+    process: int
+    thread: int
 
 
 def write_trace(path: str | os.PathLike[str], runs: Sequence[Observed]) -> None:
@@ -54,7 +59,8 @@ class _Exporter:
         self._places: dict[tuple[int, int], str] = {}
         self._arrow_ids = count(1)
         # What the simulations before the present one have used up, of time and of correlations.
-        self._origin, self._ids_used = 0, _CORRELATION_BASE
+        self._origin = 0
+        self._ids_used = _CORRELATION_BASE
         self._streams: dict[Stream, Track] = {}
 
     def events(self, runs: Sequence[Observed]) -> Iterator[Event]:
@@ -67,16 +73,18 @@ class _Exporter:
             yield from self._simulation(run)
         for process in {process for process, _ in self._tracks}:
             name = "host" if process == HOST_PROCESS else f"device {process}"
-            yield from _naming("process", (process, 0), name, -1 if process == HOST_PROCESS else process)
+            yield from _naming("process", Track(process, 0), name, -1 if process == HOST_PROCESS else process)
         for (_, name), track in self._tracks.items():
-            yield from _naming("thread", track, name, track[1])
+            yield from _naming("thread", track, name, track.thread)
 
     def _simulation(self, run: Observed) -> Iterator[Event]:
         runtime = run.runtime
         with run.up_to_date():
-            items, samples = list(runtime.trace.items()), list(runtime.trace.memory)
+            items = list(runtime.trace.items())
+            samples = list(runtime.trace.memory)
             used = run.streams()
-            now, last_id = runtime.host.now, runtime.executor.last_id
+            now = runtime.host.now
+            last_id = runtime.executor.last_id
         self._streams = {stream: self._track(stream.device.index, stream_label(stream)) for stream in used}
         queues = {queue: self._track(HOST_PROCESS, label) for queue, label in queue_labels(used).items()}
         tasks = sorted((item for item in items if isinstance(item, Task)), key=lambda task: task.id)
@@ -98,43 +106,48 @@ class _Exporter:
         self._ids_used += last_id + len(steps)
 
     def _task(self, task: Task) -> Iterator[Event]:
-        op, track, correlation = task.op, self._streams[task.stream], self._ids_used + task.id
+        op = task.op
+        track = self._streams[task.stream]
+        correlation = self._ids_used + task.id
         called = task.issued - task.stream.queue.host_ns
         is_copy = op.engine != COMPUTE or op.is_memcpy
-        call = "cudaMemcpyAsync" if is_copy else "cudaLaunchKernel"
         if op.engine == NO_ENGINE:
             call = "cudaStreamWaitEvent" if task.awaited else "cudaEventRecord"
+        else:
+            call = "cudaMemcpyAsync" if is_copy else "cudaLaunchKernel"
         yield from self._call(op.name, call, task.site, called, task.issued, correlation)
         if task.awaited is not None:
-            yield self._sync("Stream Wait Event", track, track[1], task.issued, correlation, task.awaited)
+            yield self._sync("Stream Wait Event", track, track.thread, task.issued, correlation, task.awaited)
         if op.engine == NO_ENGINE:
             return
-        args = {
+        args: Event = {
             "External id": correlation,
             "correlation": correlation,
-            "device": track[0],
-            "stream": track[1],
+            "device": track.process,
+            "stream": track.thread,
+            "task": task.id,
+            "bytes": op.nbytes,
+            "source": self._place(task.site),
         }
-        args |= {"task": task.id, "bytes": op.nbytes}
-        more: Event = {"source": self._place(task.site)}
         if is_copy:
-            more["memory bandwidth (GB/s)"] = op.nbytes / max(task.end - task.start, 1)
-        yield self._slice(
-            "gpu_memcpy" if is_copy else "kernel", op.name, track, task.start, task.end, args | more
-        )
+            args["memory bandwidth (GB/s)"] = op.nbytes / max(task.end - task.start, 1)
+        category = "gpu_memcpy" if is_copy else "kernel"
+        yield self._slice(category, op.name, track, task.start, task.end, args)
         yield from self._arrow("ac2g", self._host, called, track, task.start)
 
     def _wait_arrows(self, tasks: Sequence[Task]) -> Iterator[Event]:
         """Records and waits have no slices, so an arrow joins the work on either side of them."""
-        newest: dict[Stream, Task] = {}
-        before: dict[Task, Task] = {}
-        awaited: dict[Stream, set[Task]] = {}
+        newest: dict[Stream, Task] = {}  # each stream's last task with a slice
+        before: dict[Task, Task] = {}  # for any task, the last with a slice on its stream, itself included
+        awaited: dict[Stream, set[Task]] = {}  # where the arrows to each stream's next slice start
         for task in tasks:
             stream = task.stream
             if task.op.engine != NO_ENGINE:
                 for source in sorted(awaited.pop(stream, ()), key=lambda source: source.id):
-                    tracks = self._streams[source.stream], self._streams[stream]
-                    yield from self._arrow("wait", tracks[0], source.start, tracks[1], task.start)
+                    source_track = self._streams[source.stream]
+                    yield from self._arrow(
+                        "wait", source_track, source.start, self._streams[stream], task.start
+                    )
                 newest[stream] = task
             elif task.awaited in before and task.awaited.stream is not stream:
                 awaited.setdefault(stream, set()).add(before[task.awaited])
@@ -153,8 +166,10 @@ class _Exporter:
         yield from self._call(step.name, call, site, step.start, step.end, correlation)
         if task is not None:
             track = self._streams[task.stream]
-            name, stream = ("Event Sync", -1) if on_event else ("Stream Sync", track[1])
-            yield self._sync(name, track, stream, step.end, correlation, task if on_event else None)
+            if on_event:
+                yield self._sync("Event Sync", track, -1, step.end, correlation, task)
+            else:
+                yield self._sync("Stream Sync", track, track.thread, step.end, correlation, None)
 
     def _ranges(self, steps: list[HostStep]) -> Iterator[Event]:
         """Slices on a track must nest. Those that would not, and all awaits, get tracks of their own."""
@@ -167,8 +182,14 @@ class _Exporter:
                 if not ends or step.end <= ends[-1]:
                     break
             ends.append(step.end)
-            label = f"awaiting {row + 1}" if step.kind == "await" else f"ranges {row + 1}" if row else "host"
-            track, args = self._track(HOST_PROCESS, label), {"source": self._place(step.site)}
+            if step.kind == "await":
+                label = f"awaiting {row + 1}"
+            elif row:
+                label = f"ranges {row + 1}"
+            else:
+                label = "host"
+            track = self._track(HOST_PROCESS, label)
+            args = {"source": self._place(step.site)}
             yield self._slice("user_annotation", step.name, track, step.start, step.end, args)
 
     def _call(
@@ -184,10 +205,18 @@ class _Exporter:
     def _sync(
         self, name: str, track: Track, stream: int, time: int, correlation: int, record: Task | None
     ) -> Event:
-        """It has no length, or it would count as work. Analysis rounds inwards, so it is at a whole µs."""
-        args = {"External id": correlation, "correlation": correlation, "device": track[0], "stream": stream}
+        """A marker of a synchronisation. It has no length, or HolisticTraceAnalysis would count it as work.
+
+        That tool rounds starts up and ends down, so the marker is put at a whole microsecond.
+        """
+        args = {
+            "External id": correlation,
+            "correlation": correlation,
+            "device": track.process,
+            "stream": stream,
+        }
         if record is not None:
-            args["wait_on_stream"] = self._streams[record.stream][1]
+            args["wait_on_stream"] = self._streams[record.stream].thread
             args["wait_on_cuda_event_record_corr_id"] = self._ids_used + record.id
         time -= (self._origin + time) % 1000
         return self._slice("cuda_sync", name, track, time, time, args)
@@ -197,8 +226,8 @@ class _Exporter:
             "ph": "X",
             "cat": category,
             "name": name,
-            "pid": track[0],
-            "tid": track[1],
+            "pid": track.process,
+            "tid": track.thread,
             "ts": self._us(start),
             "dur": (end - start) / 1000,
             "args": args,
@@ -206,23 +235,32 @@ class _Exporter:
 
     def _arrow(self, name: str, source: Track, start: int, target: Track, end: int) -> Iterator[Event]:
         shared = {"cat": name, "name": name, "id": next(self._arrow_ids)}
-        yield {"ph": "s", **shared, "pid": source[0], "tid": source[1], "ts": self._us(start)}
-        yield {"ph": "f", "bp": "e", **shared, "pid": target[0], "tid": target[1], "ts": self._us(end)}
+        yield {"ph": "s", **shared, "pid": source.process, "tid": source.thread, "ts": self._us(start)}
+        yield {
+            "ph": "f",
+            "bp": "e",
+            **shared,
+            "pid": target.process,
+            "tid": target.thread,
+            "ts": self._us(end),
+        }
 
     def _track(self, process: int, name: str) -> Track:
-        return self._tracks.setdefault((process, name), (process, len(self._tracks) + 1))
+        return self._tracks.setdefault((process, name), Track(process, len(self._tracks) + 1))
 
     def _place(self, site: Site | None) -> str:
         if site is None:
             return ""
         key = site.key
-        return self._places.get(key) or self._places.setdefault(key, str(sites.place(site)))
+        if key not in self._places:
+            self._places[key] = str(sites.place(site))
+        return self._places[key]
 
     def _us(self, ns: int) -> float:
         return (self._origin + ns) / 1000
 
 
 def _naming(what: str, track: Track, name: str, order: int) -> Iterator[Event]:
-    where = {"ph": "M", "pid": track[0], "tid": track[1], "ts": 0}
+    where = {"ph": "M", "pid": track.process, "tid": track.thread, "ts": 0}
     yield {**where, "name": f"{what}_name", "args": {"name": name}}
     yield {**where, "name": f"{what}_sort_index", "args": {"sort_index": order}}

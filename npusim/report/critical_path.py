@@ -1,9 +1,11 @@
 """The chain of work that decided how long a run took, followed as tasks complete.
 
-Whatever starts does so because something else has just ended: its own submission, the task before it on
-its stream or its engine, or the task that it waited for. Each task is linked to that cause, and the host
-to the task that it last waited for. The critical path is the host's chain. Links that no later work can
-reach are garbage, and `compact` folds the others into sums, so memory stays bounded.
+A task starts because something else has just ended: its own submission, the task before it on its stream
+or its engine, or the task that it waited for. Each task is linked to that cause, and the host to the task
+that it last waited for. Following the links back from the host gives the critical path.
+
+To keep memory bounded, `compact` *folds* chains: it replaces a link, and all the links before it, by the sums
+of their times. Links that no later work can reach are left to the garbage collector.
 
 This relies on tasks completing in the order of their times, which only the timed schedule promises.
 """
@@ -13,12 +15,13 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from npurt import ENGINE_NAMES, NO_ENGINE, HostStep, Item, Site, Stream, Task
 
-HOST, QUEUE = "host", "task queue"
-# Chains share most of their links, so folding one leaves sums this far apart, at which the next can stop.
+HOST = "host"
+QUEUE = "task queue"
+# Chains share most of their links. Folding one leaves sums every so many links, where the next fold can stop.
 _FOLD_EVERY = 128
 _MOST_HOST_LINKS = 1 << 14
 
@@ -33,110 +36,133 @@ class Part(NamedTuple):
 
 
 class _Sums(NamedTuple):
-    # By a site's key and a name.
+    """The times of a whole chain. Both tables are keyed by a site's key and a name."""
+
     ns: dict[object, int]
     examples: dict[object, Item]
-    queued: int
+    queued: int  # the time that tasks spent in the task queue
 
 
-# The cause's link and a task or host step; or, once folded, None and the sums of the chain up to there.
-Link: TypeAlias = list[Any]
+@dataclass(slots=True, eq=False)
+class Link:
+    """A task or a host step, and the link whose end let it start.
+
+    Every chain begins with a folded link, which has no cause. Its `content` is the sums of all that it replaced.
+    """
+
+    cause: Link | None
+    content: Item | _Sums
 
 
 @dataclass(slots=True)
-class _Engine:
-    """Its newest link. With several units that need not be the one which made room, so recent ones are kept."""
-
-    link: Link
+class _EngineState:
+    newest: Link
     has_several_units: bool
+    # With several units, the task that made room need not be the newest. So recent ones are kept, by their ends.
     by_end: dict[int, Link] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
-class _Lane:
-    """A stream's newest link, and when that ended."""
-
-    link: Link
-    engines: list[_Engine]
-    end: int = -1
+class _StreamState:
+    newest: Link
+    engines: list[_EngineState]  # those of its device
+    end: int = -1  # of the newest task
 
 
 class CriticalPath:
     def __init__(self) -> None:
-        self._origin: Link = [None, _Sums({}, {}, 0)]
-        self._lanes: dict[Stream, _Lane] = {}
-        self._engines: dict[int, list[_Engine]] = {}
-        # The host's chain from each of these times on. A task hangs on the one in force at its issue.
+        self._origin = Link(None, _Sums({}, {}, 0))
+        self._streams: dict[Stream, _StreamState] = {}
+        self._engines: dict[int, list[_EngineState]] = {}
+        # From `_host_times[i]` on, the newest link of the host's chain was `_host_links[i]`.
         self._host_times = [0]
         self._host_links = [self._origin]
 
     def add(self, items: Iterable[Item]) -> None:
-        lanes, host_times, host_links = self._lanes, self._host_times, self._host_links
         for item in items:
-            if type(item) is not Task:
-                self._add_host_step(item)  # type: ignore[arg-type]
-                continue
-            lane = lanes.get(item.stream) or self._lane(item.stream)
-            engine, start = lane.engines[item.op.engine], item.start
-            if start == item.submitted:
-                if item.issued >= host_times[-1]:
-                    cause = host_links[-1]
-                else:
-                    cause = host_links[bisect_right(host_times, item.issued) - 1]
-            elif start == lane.end:
-                cause = lane.link
-            elif item.awaited is not None:
-                cause = self._lane(item.awaited.stream).link
+            if isinstance(item, Task):
+                self._add_task(item)
             else:
-                cause = engine.by_end.get(start, engine.link)
-            lane.end = item.end
-            lane.link = engine.link = [cause, item]
-            if engine.has_several_units:
-                engine.by_end[item.end] = lane.link
+                self._add_host_step(item)
 
-    def _lane(self, stream: Stream) -> _Lane:
-        if stream not in self._lanes:
-            engines = [_Engine(self._origin, len(units) > 1) for units in stream.device.engines]
-            self._lanes[stream] = _Lane(self._origin, self._engines.setdefault(stream.device.index, engines))
-        return self._lanes[stream]
+    def _add_task(self, task: Task) -> None:
+        stream = self._state_of(task.stream)
+        engine = stream.engines[task.op.engine]
+        if task.start == task.submitted:
+            cause = self._host_links[self._host_index_at(task.issued)]
+        elif task.start == stream.end:
+            cause = stream.newest
+        elif task.awaited is not None:
+            cause = self._state_of(task.awaited.stream).newest
+        else:
+            cause = engine.by_end.get(task.start, engine.newest)
+        link = Link(cause, task)
+        stream.newest = link
+        stream.end = task.end
+        engine.newest = link
+        if engine.has_several_units:
+            engine.by_end[task.end] = link
+
+    def _host_index_at(self, time: int) -> int:
+        return bisect_right(self._host_times, time) - 1
+
+    def _state_of(self, stream: Stream) -> _StreamState:
+        if stream not in self._streams:
+            new_engines = [_EngineState(self._origin, len(units) > 1) for units in stream.device.engines]
+            engines = self._engines.setdefault(stream.device.index, new_engines)
+            self._streams[stream] = _StreamState(self._origin, engines)
+        return self._streams[stream]
 
     def _add_host_step(self, step: HostStep) -> None:
-        kind, start, end, awaited = step.kind, step.start, step.end, step.awaited
-        if awaited is not None:
-            lane = self._lanes.get(awaited.stream)
-            if lane is None or not start < lane.end <= end:
-                return
-            # While one trio task awaits, others may keep the host busy for longer. A poll ends a little late.
-            if kind == "await" and end - lane.end > awaited.stream.device.profile.timing.query:
-                return
-            self._host_links.append(lane.link)
-        elif kind == "work":
-            self._host_links.append([self._host_links[-1], step])
-        else:
-            return
-        self._host_times.append(end)
+        link = self._host_link_after(step)
+        if link is not None:
+            self._host_links.append(link)
+            self._host_times.append(step.end)
+
+    def _host_link_after(self, step: HostStep) -> Link | None:
+        """The host's newest link once a step has ended, or None if the step did not hold the host up."""
+        if step.awaited is None:
+            return Link(self._host_links[-1], step) if step.kind == "work" else None
+        stream = self._streams.get(step.awaited.stream)
+        if stream is None or not step.start < stream.end <= step.end:
+            return None
+        # An await may end up to one poll after its task. Any later, and other trio tasks kept the host busy.
+        poll_ns = step.awaited.stream.device.profile.timing.query
+        if step.kind == "await" and step.end - stream.end > poll_ns:
+            return None
+        return stream.newest
 
     def compact(self, streams: Sequence[Stream]) -> None:
-        """Keep only the links that the streams' unfinished tasks can hang on, and fold the newest."""
-        times, links = self._host_times, self._host_links
+        """Forget the links that cannot be the cause of any unfinished task, and fold the newest ones."""
+        self._forget_host_links(streams)
+        next_starts = {stream.pending[0].start for stream in streams if stream.pending}
+        for engines in self._engines.values():
+            for engine in engines:
+                engine.by_end = {end: engine.by_end[end] for end in next_starts if end in engine.by_end}
+        for state in self._streams.values():
+            _fold(state.newest)
+        _fold(self._host_links[-1])
+
+    def _forget_host_links(self, streams: Sequence[Stream]) -> None:
         unfinished = [
             tasks for stream in streams for tasks in (stream.pending, stream.queue.stalled) if tasks
         ]
-        oldest = bisect_right(times, min((tasks[0].issued for tasks in unfinished), default=times[-1])) - 1
-        del times[:oldest], links[:oldest]
-        if len(times) > _MOST_HOST_LINKS:  # One long task has outlasted very many waits for others.
-            needed = {bisect_right(times, task.issued) - 1 for tasks in unfinished for task in tasks}
-            kept = sorted(needed | {len(times) - 1})
-            times[:], links[:] = [times[index] for index in kept], [links[index] for index in kept]
-        starts = {stream.pending[0].start for stream in streams if stream.pending}
-        for engine in (engine for engines in self._engines.values() for engine in engines):
-            engine.by_end = {end: engine.by_end[end] for end in starts if end in engine.by_end}
-        for link in (*(lane.link for lane in self._lanes.values()), links[-1]):
-            _fold(link)
+        first_issue = min((tasks[0].issued for tasks in unfinished), default=self._host_times[-1])
+        oldest = self._host_index_at(first_issue)
+        del self._host_times[:oldest]
+        del self._host_links[:oldest]
+        if len(self._host_times) > _MOST_HOST_LINKS:
+            # One long task has outlasted very many waits for others. Keep just the links of unfinished tasks.
+            needed = {self._host_index_at(task.issued) for tasks in unfinished for task in tasks}
+            kept = sorted(needed | {len(self._host_times) - 1})
+            self._host_times = [self._host_times[index] for index in kept]
+            self._host_links = [self._host_links[index] for index in kept]
 
     def items(self) -> Iterator[Item]:
         """The tasks and host steps on the path, newest first, back to the last fold."""
-        return (link[1] for link in _chain(self._host_links[-1]) if link[0] is not None)
+        for link in _chain(self._host_links[-1]):
+            if not isinstance(link.content, _Sums):
+                yield link.content
 
     def parts(self) -> tuple[list[Part], int]:
         """What is on the path, and its time in the task queue. The rest of the run's time is the host's."""
@@ -151,32 +177,43 @@ class CriticalPath:
 
 
 def _chain(link: Link | None) -> list[Link]:
+    """A link and all its causes, newest first."""
     found = []
     while link is not None:
         found.append(link)
-        link = link[0]
+        link = link.cause
     return found
 
 
 def _fold(last: Link) -> _Sums:
     """Replace a link by the sums of its chain."""
-    *chain, (_, sums) = _chain(last)
-    while chain:
-        ns, examples, queued = dict(sums.ns), dict(sums.examples), sums.queued
-        stretch = chain[-_FOLD_EVERY:]
-        del chain[-_FOLD_EVERY:]
-        for _, item in stretch:
-            site, start = item.site, item.start
-            if type(item) is Task:
-                key = site.key, item.op.name
-                if start == item.submitted:
-                    queued += start - item.issued
-            else:
-                key = site.key, item.name
-            try:
-                ns[key] += item.end - start
-            except KeyError:
-                ns[key], examples[key] = item.end - start, item
-        sums = _Sums(ns, examples, queued)
-        stretch[0][:] = None, sums
-    return sums  # type: ignore[no-any-return]
+    first, *links = reversed(_chain(last))
+    sums = first.content
+    assert isinstance(sums, _Sums)
+    for start in range(0, len(links), _FOLD_EVERY):
+        batch = links[start : start + _FOLD_EVERY]
+        sums = _add_up(sums, batch)
+        batch[-1].cause = None
+        batch[-1].content = sums
+    return sums
+
+
+def _add_up(earlier: _Sums, links: list[Link]) -> _Sums:
+    ns = dict(earlier.ns)
+    examples = dict(earlier.examples)
+    queued = earlier.queued
+    for link in reversed(links):
+        item = link.content
+        if isinstance(item, Task):
+            name = item.op.name
+            if item.start == item.submitted:
+                queued += item.start - item.issued
+        else:
+            assert isinstance(item, HostStep)
+            name = item.name
+        key = item.site.key, name
+        if key not in ns:
+            ns[key] = 0
+            examples[key] = item
+        ns[key] += item.end - item.start
+    return _Sums(ns, examples, queued)

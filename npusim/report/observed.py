@@ -56,9 +56,9 @@ class Observed(Instrument):
 
     @contextmanager
     def up_to_date(self) -> Iterator[None]:
-        """Work in all that has happened so far, and keep it so while the block reads it."""
+        """Add all that has happened so far to the sums, and hold the simulation still while the block reads them."""
         with self.runtime.up_to_date():
-            self.activity.settle()
+            self.activity.flush()
             yield
 
     def streams(self) -> list[Stream]:
@@ -73,7 +73,7 @@ class Observed(Instrument):
             self._add_host_steps([item for item in items if type(item) is HostStep])
         if self.path is not None:
             self.path.add(items)
-            # At once: links that pile up set the garbage collector off, which costs more than all the rest.
+            # After every batch, since links that pile up make Python's garbage collector run, which is costly.
             self.path.compact(self.streams())
         self._since_compaction += len(items)
         if self._since_compaction >= COMPACT_EVERY:

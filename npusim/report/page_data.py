@@ -38,7 +38,8 @@ class _Calls:
 
 
 def page_data(runs: Sequence[Observed], title: str) -> dict[str, Any]:
-    verdict, calls = judge(runs), _Calls()
+    verdict = judge(runs)
+    calls = _Calls()
     return {
         "title": title,
         "outcome": verdict.outcome,
@@ -81,7 +82,7 @@ def _simulation(run: Observed, calls: _Calls) -> dict[str, Any]:
     critical = set(map(id, path.items()))
     tasks = sorted((item for item in items if isinstance(item, Task)), key=lambda task: task.id)
     steps = [item for item in items if isinstance(item, HostStep)]
-    lanes = {stream: number for number, stream in enumerate(streams)}
+    stream_numbers = {stream: number for number, stream in enumerate(streams)}
     queues = queue_labels(streams)
     return {
         "headline": summary.headline,
@@ -97,7 +98,7 @@ def _simulation(run: Observed, calls: _Calls) -> dict[str, Any]:
         "tasks": {
             "id": [task.id for task in tasks],
             "call": [calls.number(task.op.name, ENGINE_NAMES[task.op.engine], task.site) for task in tasks],
-            "stream": [lanes[task.stream] for task in tasks],
+            "stream": [stream_numbers[task.stream] for task in tasks],
             "issued": [task.issued for task in tasks],
             "queued": [task.submitted - task.issued for task in tasks],
             "delay": [task.start - task.submitted for task in tasks],
@@ -117,10 +118,10 @@ def _simulation(run: Observed, calls: _Calls) -> dict[str, Any]:
         "memory": [
             {
                 "device": device,
-                "times": [sample[0] for sample in samples if sample[1] == device],
-                "allocated": [sample[2] for sample in samples if sample[1] == device],
-                "reserved": [sample[3] for sample in samples if sample[1] == device],
+                "times": [sample.time for sample in samples if sample.device == device],
+                "allocated": [sample.allocated for sample in samples if sample.device == device],
+                "reserved": [sample.reserved for sample in samples if sample.device == device],
             }
-            for device in sorted({sample[1] for sample in samples})
+            for device in sorted({sample.device for sample in samples})
         ],
     }

@@ -65,16 +65,18 @@ def summarise(run: Observed) -> Summary:
         ns = runtime.host.now - run.start
         schedule = runtime.options.schedule
         blocked = run.activity.host.get("wait")
+        path, path_lines = _critical_path(run, ns)
         return Summary(
-            runtime.profile.name,
-            schedule if isinstance(schedule, str) else "custom",
-            is_estimate(runtime.profile),
-            ns,
-            sum(run.activity.tasks_by_engine[:NO_ENGINE]),
-            [_device(run, index, ns) for index in sorted(runtime.devices)],
-            round(blocked.total) if blocked else 0,
-            _waits(run),
-            *_critical_path(run, ns),
+            profile=runtime.profile.name,
+            schedule=schedule if isinstance(schedule, str) else "custom",
+            estimated=is_estimate(runtime.profile),
+            ns=ns,
+            tasks=sum(run.activity.tasks_by_engine[:NO_ENGINE]),
+            devices=[_device(run, index, ns) for index in sorted(runtime.devices)],
+            host_blocked_ns=round(blocked.total) if blocked else 0,
+            waits=_waits(run),
+            path=path,
+            path_lines=path_lines,
         )
 
 
@@ -125,7 +127,8 @@ def _critical_path(run: Observed, ns: int) -> tuple[dict[str, int], list[Line]]:
         by_line[sites.place(part.site), part.resource][part.name] += part.ns
     by_resource[HOST] += ns - by_resource.total()
     lines = [Line(_foremost(names), place, names.total()) for (place, _), names in by_line.items()]
-    return dict((+by_resource).most_common()), _longest_first(lines)
+    path = {resource: time for resource, time in by_resource.most_common() if time > 0}
+    return path, _longest_first(lines)
 
 
 def _foremost(ns_by_name: Counter[str]) -> str:

@@ -4,37 +4,49 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import click
 import numpy as np
 from numpy.typing import NDArray
 
-from npurt import COMPUTE, DOWNLOAD, PEER, UPLOAD, Finding
+from npurt import COMPUTE, DOWNLOAD, ENGINE_NAMES, PEER, UPLOAD, Finding
 from npusim.report.observed import Observed
 from npusim.report.summary import Line, Summary, summarise
 from npusim.report.verdict import Verdict, judge
 from npusim.report.wording import count, duration, percent, printable, size, stream_label
 
 COLUMNS = 64
-MOST_SIMULATIONS, MOST_STREAMS, MOST_LINES = 3, 12, 3
-# By engine, or by the kind of host step: a mark, what it means, and its colour.
-_MARKS: dict[int | str, tuple[str, str, str | None]] = {
-    UPLOAD: ("^", "upload", "blue"),
-    COMPUTE: ("#", "compute", "green"),
-    DOWNLOAD: ("v", "download", "magenta"),
-    PEER: (">", "peer copy", "cyan"),
-    "little": (".", "mostly idle", None),
-    "free": ("-", "host not blocked", None),
-    "work": ("=", "host work", "cyan"),
-    "wait": ("w", "host blocked", "yellow"),
+MOST_SIMULATIONS = 3
+MOST_STREAMS = 12
+MOST_LINES = 3
+
+
+class _Mark(NamedTuple):
+    """One character of the timeline."""
+
+    symbol: str
+    meaning: str
+    colour: str | None
+
+
+# By engine, or by the kind of host step.
+_MARKS: dict[int | str, _Mark] = {
+    UPLOAD: _Mark("^", "upload", "blue"),
+    COMPUTE: _Mark("#", "compute", "green"),
+    DOWNLOAD: _Mark("v", "download", "magenta"),
+    PEER: _Mark(">", "peer copy", "cyan"),
+    "little": _Mark(".", "mostly idle", None),
+    "free": _Mark("-", "host not blocked", None),
+    "work": _Mark("=", "host work", "cyan"),
+    "wait": _Mark("w", "host blocked", "yellow"),
 }
 # By the keys of `_MARKS`, the share that each took of each column.
 _Shares: TypeAlias = dict[int | str, NDArray[np.float64]]
 
 
 def print_summary(runs: Sequence[Observed], status: int = 0) -> None:
-    """The verdict comes last, where the eye lands. `status` is the program's own."""
+    """The verdict comes last, so that it stays on the screen. `status` is the program's own."""
     verdict = judge(runs)
     lines = [*_simulations(runs), *_findings(verdict, status)]
     click.echo("\n".join(lines), err=True, color=False if os.environ.get("NO_COLOR") else None)
@@ -73,21 +85,27 @@ def _timeline(run: Observed, ns: int) -> Iterator[str]:
         yield f"  {label:<{width}} |{''.join(map(_styled, row))}|"
     if len(busiest) > len(shown):
         yield f"  and {count(len(busiest) - len(shown), 'less busy stream')}"
-    legend = (f"{_styled(key)} {_MARKS[key][1]}" for key in _MARKS if any(key in row for row in marks))
+    legend = (f"{_styled(key)} {_MARKS[key].meaning}" for key in _MARKS if any(key in row for row in marks))
     yield f"  {'':<{width}}  {'  '.join(legend)}"
 
 
 def _row(shares: _Shares) -> list[int | str | None]:
     """For each column, what took the most of it."""
-    keys, table = list(shares), np.array(list(shares.values()))
-    return [
-        keys[most] if busy >= 0.25 else "little" if busy > 1e-9 else None
-        for most, busy in zip(table.argmax(axis=0), table.sum(axis=0), strict=True)
-    ]
+    keys = list(shares)
+    table = np.array(list(shares.values()))
+    row: list[int | str | None] = []
+    for most, busy in zip(table.argmax(axis=0), table.sum(axis=0), strict=True):
+        if busy >= 0.25:
+            row.append(keys[most])
+        elif busy > 1e-9:
+            row.append("little")
+        else:
+            row.append(None)
+    return row
 
 
 def _styled(key: int | str | None) -> str:
-    return " " if key is None else click.style(_MARKS[key][0], _MARKS[key][2])
+    return " " if key is None else click.style(_MARKS[key].symbol, _MARKS[key].colour)
 
 
 def _figures(summary: Summary) -> Iterator[str]:
@@ -97,12 +115,18 @@ def _figures(summary: Summary) -> Iterator[str]:
         indent = "    " if len(summary.devices) > 1 else "  "
         if len(summary.devices) > 1:
             yield f"  device {device.index}"
-        busy = (f"{name} {percent(share)}" for name, share in device.busy.items() if share or name != "peer")
+        busy = (
+            f"{name} {percent(share)}"
+            for name, share in device.busy.items()
+            if share or name != ENGINE_NAMES[PEER]
+        )
         yield f"{indent}engines busy: {', '.join(busy)}"
         if device.overlap is not None:
-            share, copying = percent(device.overlap), duration(device.copying_ns)
+            share = percent(device.overlap)
+            copying = duration(device.copying_ns)
             yield f"{indent}overlap: {share} of the {copying} of copying ran beside compute"
-        allocated, reserved = size(device.peak_allocated), size(device.peak_reserved)
+        allocated = size(device.peak_allocated)
+        reserved = size(device.peak_reserved)
         yield f"{indent}peak memory: {allocated} allocated, {reserved} reserved"
     if summary.path:
         shares = (f"{name} {percent(ns / summary.ns)}" for name, ns in summary.path.items())
@@ -127,7 +151,12 @@ def _findings(verdict: Verdict, status: int) -> Iterator[str]:
         yield ""
     for warning in verdict.warnings:
         yield f"{click.style('warning:', 'yellow', bold=True)} {printable(warning)}"
-    colour = "red" if verdict.errors else "yellow" if verdict.warnings or status else "green"
+    if verdict.errors:
+        colour = "red"
+    elif verdict.warnings or status:
+        colour = "yellow"
+    else:
+        colour = "green"
     checked = f"; {verdict.checked}" if verdict.tasks else ""
     ending = f"; the program ended with status {status}" if status else ""
     yield click.style(f"npusim: {verdict.outcome}", colour, bold=True) + checked + ending

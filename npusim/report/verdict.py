@@ -27,7 +27,7 @@ class Verdict:
     tasks: int = 0
     streams: int = 0
     host_accesses: int = 0
-    ignoring: int = 0
+    ignoring: int = 0  # how many simulations ignored their findings
 
     @property
     def errors(self) -> int:
@@ -75,7 +75,8 @@ def judge(runs: Sequence[Observed]) -> Verdict:
             verdict.tasks += sum(run.activity.tasks_by_engine[:NO_ENGINE])
             verdict.streams += len({stream.handle for stream in run.activity.streams})
             verdict.host_accesses += runtime.checker.host_accesses
-            verdict.ignoring += runtime.options.on_finding == "ignore"
+            if runtime.options.on_finding == "ignore":
+                verdict.ignoring += 1
             verdict.refused.update(runtime.refused)
             for finding in runtime.findings.all():
                 lines = frozenset((site.file, site.line) for site in finding.sites if not site.is_allocation)

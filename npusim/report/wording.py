@@ -27,24 +27,28 @@ def percent(share: float) -> str:
 
 
 def count(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {plural or noun + 's'}"
 
 
 def stream_label(stream: Stream) -> str:
-    """A short name, for a lane of a timeline."""
+    """A short name, for a row of a timeline."""
     name = f"stream {stream.stream_id}" if stream.stream_id else "default stream"
     return f"{_device_prefix(stream)}{name}{' (direct)' if stream.overtakes else ''}"
 
 
 def queue_labels(streams: Iterable[Stream]) -> dict[TaskQueue, str]:
     """A short name for each task queue that is turned on."""
-    return {
-        stream.queue: f"queue of {stream_label(stream)}"
-        if stream.device.settings.mode == "per-stream"
-        else f"{_device_prefix(stream)}task queue"
-        for stream in streams
-        if stream.queue.is_on
-    }
+    labels = {}
+    for stream in streams:
+        if not stream.queue.is_on:
+            continue
+        if stream.device.settings.mode == "per-stream":
+            labels[stream.queue] = f"queue of {stream_label(stream)}"
+        else:
+            labels[stream.queue] = f"{_device_prefix(stream)}task queue"
+    return labels
 
 
 def _device_prefix(stream: Stream) -> str:

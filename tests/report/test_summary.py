@@ -65,7 +65,7 @@ def test_running_sums_equal_brute_force_however_often_they_are_folded(seed, monk
         for part in range(30):
             random_work(seed * 100 + part, 50, devices=2)
             run.runtime.trace.flush()
-        run.activity.settle()
+        run.activity.flush()
     summary, records = summarise(run), list(run.simulation.trace)
     for device in summary.devices:
         own = [record for record in records if record.device == device.index and record.engine != "none"]
