@@ -6,7 +6,7 @@ import operator
 import re
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import TYPE_CHECKING, Self, SupportsIndex, Union
+from typing import TYPE_CHECKING, NamedTuple, Self, SupportsIndex, Union
 
 from npurt import HOST, current_runtime
 
@@ -17,11 +17,46 @@ META = -2
 
 DeviceLike = Union["device", str, SupportsIndex]
 
-# One `device` object may be entered by several threads or trio tasks at once.
-_entered_from: ContextVar[tuple[int, ...]] = ContextVar("entered_from", default=())
+
+class _Entry(NamedTuple):
+    """A `with` block that has been entered and not left."""
+
+    context: DeviceContext
+    previous_device: int
 
 
-class device:
+# This is kept for each thread and trio task, not on the context, which several of them may enter at once.
+_entries: ContextVar[tuple[_Entry, ...]] = ContextVar("device_entries", default=())
+
+
+class DeviceContext:
+    """Makes a device current within a `with` block. The `device` class of each front end derives from this."""
+
+    __slots__ = ()
+
+    def _device_to_enter(self) -> DeviceLike | None:
+        """None if entering and leaving should do nothing."""
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        wanted = self._device_to_enter()
+        if wanted is not None:
+            entry = _Entry(self, current_device())
+            set_device(wanted)
+            _entries.set((*_entries.get(), entry))
+        return self
+
+    def __exit__(self, type: object, value: object, traceback: object) -> None:
+        entries = _entries.get()
+        # The newest entry need not be this one's: a generator may be suspended inside another block.
+        for entry in reversed(entries):
+            if entry.context is self:
+                _entries.set(tuple(other for other in entries if other is not entry))
+                set_device(entry.previous_device)
+                return
+
+
+class device(DeviceContext):
     """`torch.device` for "cpu", "meta", "npu" and "npu:N", and also the context manager `torch.npu.device`.
 
     Inside `with npusim.device(1):`, a bare "npu" means npu:1. None or a negative index changes nothing.
@@ -33,13 +68,13 @@ class device:
 
     def __init__(self, type: DeviceLike | None, index: int | None = None) -> None:
         unchanged = type is None or (isinstance(type, int) and type < 0)
-        self._type, self._index = _parts("npu" if unchanged else type)
+        self._type, self._index = _parse_device("npu" if unchanged else type)
         if index is not None:
             if self._index is not None:
                 raise RuntimeError(
                     f"type must not include an index because index was passed explicitly: {type}"
                 )
-            self._index = _parts(index)[1]
+            _, self._index = _parse_device(index)
 
     @property
     def type(self) -> str:
@@ -61,29 +96,21 @@ class device:
     def __repr__(self) -> str:
         return f"device(type={self._type!r}{'' if self._index is None else f', index={self._index}'})"
 
-    def __enter__(self) -> Self:
-        previous = current_device()
-        set_device(self)
-        _entered_from.set((*_entered_from.get(), previous))
+    def _device_to_enter(self) -> DeviceLike:
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        *outer, previous = _entered_from.get()
-        _entered_from.set(tuple(outer))
-        set_device(previous)
 
 
 @lru_cache(256)
-def _parse(text: str) -> tuple[str, int | None]:
+def _parse_string(text: str) -> tuple[str, int | None]:
     match = re.fullmatch(r"(cpu|meta|npu)(?::(0|[1-9][0-9]{0,8}))?", text)
     if match is None:
         raise RuntimeError(f"Invalid device string {text!r}: expected 'cpu', 'meta', 'npu' or 'npu:N'")
     return match[1], None if match[2] is None else int(match[2])
 
 
-def _parts(spec: object) -> tuple[str, int | None]:
+def _parse_device(spec: object) -> tuple[str, int | None]:
     if isinstance(spec, str):
-        return _parse(spec)
+        return _parse_string(spec)
     if isinstance(spec, device):
         return spec._type, spec._index
     if isinstance(spec, bool) or not isinstance(spec, SupportsIndex):
@@ -97,7 +124,7 @@ def resolve(spec: DeviceLike, runtime: Runtime) -> int:
     """The device that a user's argument means now. Raises if the simulation has no such device."""
     if type(spec) is str and spec == "npu":
         return runtime.host.current_device()
-    kind, index = _parts(spec)
+    kind, index = _parse_device(spec)
     if kind != "npu":
         return HOST if kind == "cpu" else META
     if index is None:

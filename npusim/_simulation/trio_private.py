@@ -1,8 +1,8 @@
-"""Every use of trio's private names. Canary tests hold each of them."""
+"""Every use of trio's private names. tests/exploring/test_canaries.py checks how each behaves."""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from threading import get_ident
 from typing import Any, NoReturn
 
@@ -10,21 +10,26 @@ from trio import _threads
 from trio._core import _entry_queue, _run
 
 from npurt import new_lock
+from npusim import _patches
 
 Shuffle = Callable[[list[Any]], None]
 
+# By thread. Trio is patched while any thread has one.
 _shuffles: dict[int, Shuffle] = {}
-_saved: list[Any] = []
+_patches_in_force = ExitStack()
 _lock = new_lock()
 
 
 class _PerThreadRandom:
-    """Stands in for trio's generator, which all threads share."""
+    """Stands in for the random generator that trio shuffles tasks with, which all threads share."""
+
+    def __init__(self, original: Any) -> None:
+        self._original = original
 
     def shuffle(self, batch: list[Any]) -> None:
         shuffle = _shuffles.get(get_ident())
         if shuffle is None:
-            _saved[0].shuffle(batch)
+            self._original.shuffle(batch)
         elif len(batch) > 1:
             # Trio's own tasks go first. Their place among the program's is nothing that it could observe.
             programs = [task for task in batch if not is_trios_own(task)]
@@ -32,17 +37,15 @@ class _PerThreadRandom:
             batch[:] = programs + [task for task in batch if is_trios_own(task)]
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(_saved[0], name)
+        return getattr(self._original, name)
 
 
 @contextmanager
 def order_tasks_with(shuffle: Shuffle) -> Iterator[None]:
     """Have this thread's trio sort each batch of runnable tasks by age, and then pass it to `shuffle`."""
-    module: Any = _run
     with _lock:
         if not _shuffles:
-            _saved[:] = module._r, module._ALLOW_DETERMINISTIC_SCHEDULING
-            module._r, module._ALLOW_DETERMINISTIC_SCHEDULING = _PerThreadRandom(), True
+            _patch_trio()
         outer = _shuffles.get(get_ident())
         _shuffles[get_ident()] = shuffle
     try:
@@ -54,7 +57,14 @@ def order_tasks_with(shuffle: Shuffle) -> Iterator[None]:
             else:
                 _shuffles[get_ident()] = outer
             if not _shuffles:
-                module._r, module._ALLOW_DETERMINISTIC_SCHEDULING = _saved
+                _patches_in_force.close()
+
+
+def _patch_trio() -> None:
+    _patches_in_force.enter_context(_patches.replaced("trio._core._run._r", _PerThreadRandom(_run._r)))
+    _patches_in_force.enter_context(
+        _patches.replaced("trio._core._run._ALLOW_DETERMINISTIC_SCHEDULING", True)
+    )
 
 
 def has_worker_threads() -> bool:

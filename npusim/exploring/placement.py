@@ -1,16 +1,20 @@
-"""Whether a run could have told when its blocks came free.
+"""Whether a run's outcome could depend on when its freed blocks became available again.
 
-Every allocation beside a deferred free is a choice, so a correct prefetcher would have more schedules than
-can be run. But those choices only move later allocations to other addresses. A program notices that only by
-asking for addresses or statistics, by running out of memory, by reading bytes that it never wrote, or by
-racing with a block's earlier life. This watches for each of those, and errs towards seeing one.
+A block that another stream still uses is freed late. For each allocation that is made meanwhile, exploration
+can choose whether the block is available yet, so even a correct prefetcher has more schedules than can be run.
+But those choices only move later allocations to other addresses. A program can notice that in four ways:
+
+- it asks for an address or for the allocator's statistics;
+- it runs out of memory;
+- it reads bytes that it never wrote;
+- it races with an access to the earlier contents of a block.
+
+If a run did none of these, the search skips those choices. When in doubt, this module says that it did one.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-from typing import Any, cast
+from typing import cast
 
 from npurt import HOST, Allocation, Host, Instrument, Mapping, Region, Runtime, Span, Stream, Task
 from npusim.exploring.dependence import spans_of
@@ -20,105 +24,103 @@ _ROUNDING = 22 << 20
 
 
 class PlacementWatch(Instrument):
-    """Starts at a run's first choice of this kind. What was allocated before that cannot move."""
+    """Watches one run, from its first choice of this kind. What was allocated before that cannot move."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._noticed = False
+        self._program_has_ended = False
         heaps = runtime.memory.heaps
         mappings = [mapping for heap in heaps.values() for mapping in heap.space.mappings.values()]
-        self._fixed = {allocation for mapping in mappings for allocation in mapping.live.values()}
+        self._allocated_before = {allocation for mapping in mappings for allocation in mapping.live.values()}
         self._written: dict[Allocation, list[Region]] = {}
-        self._cleared: set[tuple[Allocation, Stream]] = set()
+        self._pools_checked: set[tuple[Allocation, Stream]] = set()
+        # For each device, the most bytes that could be reserved if no block were ever used again.
         self._demand = {index: heap.used for index, heap in heaps.items()}
-        self._patched: list[tuple[type, object]] = []
         runtime.instruments.add(self)
-        self.before_allocation(HOST, 0)
-        if torch := sys.modules.get("torch"):
-            for owner in (torch.Tensor, torch.UntypedStorage):
-                self._patched.append((owner, vars(owner).get("data_ptr")))
-                owner.data_ptr = self._watching(owner.data_ptr)
+        self._check_pinned_segments()
 
     @property
     def matters(self) -> bool:
-        return self._noticed or any(map(self._is_tight, self._runtime.devices))
+        """Whether the program could have noticed other addresses."""
+        return self._noticed or any(map(self._could_run_out, self._runtime.devices))
 
-    def _is_tight(self, device: int) -> bool:
+    def _could_run_out(self, device: int) -> bool:
         heap = self._runtime.memory.heap(device)
         limit = min(heap.capacity, self._runtime.memory.allocator(device).limit)
         # Twice the demand, since the allocation that was under way at the start is not part of it.
         return 2 * self._demand.get(device, 0) + heap.used > limit
 
     def placement_observed(self) -> None:
-        self._noticed = True
+        if not self._program_has_ended:
+            self._noticed = True
 
     def close(self) -> None:
-        while self._patched:
-            owner, original = self._patched.pop()
-            if original is None:
-                del owner.data_ptr  # type: ignore[attr-defined]
-            else:
-                owner.data_ptr = original  # type: ignore[attr-defined]
+        """The program has ended. Whoever asks for an address now, as pickling its result does, is not the program."""
+        self._program_has_ended = True
 
     def host_accessed(self, span: Span, write: bool) -> None:
-        self._note(span, write)
+        self._note_access(span, write)
 
-    def _note(self, span: Span, write: bool) -> None:
-        """Follow which bytes of an allocation have been written in its life."""
+    def _note_access(self, span: Span, write: bool) -> None:
+        """Record which bytes of an allocation have been written, and notice a read of any others."""
         allocation, region = span
-        if allocation in self._fixed or region.start == region.end:
+        if allocation in self._allocated_before or region.start == region.end:
             return
         written = self._written.setdefault(allocation, [])
         if any(_contains(old, region) for old in written):
             return
         if not write:
             self._noticed = True
-        elif not region.is_dense:
-            written.append(region)
+        elif region.is_dense:
+            _add_merged(written, region)
         else:
-            joined = [
-                old for old in written if old.is_dense and old.start <= region.end and region.start <= old.end
-            ]
-            written[:] = (old for old in written if old not in joined)
-            joined.append(region)
-            written.append(Region(min(each.start for each in joined), max(each.end for each in joined)))
+            written.append(region)
 
     def before_issue(self, task: Task) -> None:
         if self._noticed:
             return
         for spans, write in zip(spans_of(task), (False, True), strict=True):
             for span in spans:
-                self._note(span, write)
-                self._look_at_pool(span.allocation, task.stream)
+                self._note_access(span, write)
+                self._check_pool(span.allocation, task.stream)
 
-    def _look_at_pool(self, allocation: Allocation, stream: Stream) -> None:
-        """Whether any segment that the allocation could have been put in has a past that the stream could race with."""
-        if allocation.device == HOST or allocation.block is None or allocation in self._fixed:
+    def _check_pool(self, allocation: Allocation, stream: Stream) -> None:
+        """Check every segment in which the allocation could have been placed."""
+        if allocation.device == HOST or allocation.block is None or allocation in self._allocated_before:
             return
-        if (allocation, stream) in self._cleared:
+        if (allocation, stream) in self._pools_checked:
             return
-        self._cleared.add((allocation, stream))
+        self._pools_checked.add((allocation, stream))
         pool_stream = allocation.block.segment.pool.stream
         for segment in self._runtime.memory.allocator(allocation.device).segments.held:
             if segment.pool.stream == pool_stream:
-                self._look_at_past(cast(Mapping, segment.extent), stream)
+                self._check_segment(cast(Mapping, segment.extent), stream)
 
-    def _look_at_past(self, mapping: Mapping, actor: Stream | Host) -> None:
-        self._noticed |= self._runtime.checker.has_unordered_past(mapping, actor)
+    def _check_segment(self, mapping: Mapping, actor: Stream | Host) -> None:
+        """Notice a segment with an earlier access that a new one by `actor` would not be ordered after."""
+        if self._runtime.checker.has_unordered_past(mapping, actor):
+            self._noticed = True
+
+    def _check_pinned_segments(self) -> None:
+        for mapping in self._runtime.memory.heap(HOST).space.mappings.values():
+            self._check_segment(mapping, self._runtime.host)
 
     def before_allocation(self, device: int, nbytes: int) -> None:
         if device == HOST:
-            for mapping in self._runtime.memory.heap(HOST).space.mappings.values():
-                self._look_at_past(mapping, self._runtime.host)
+            self._check_pinned_segments()
         else:
             self._demand[device] = self._demand.get(device, 0) + nbytes + _ROUNDING
 
-    def _watching(self, data_ptr: Callable[[Any], int]) -> Callable[[Any], int]:
-        def watched(holder: Any) -> int:
-            self._noticed |= not sys._getframe(1).f_globals.get("__name__", "").startswith("npusim.")
-            return data_ptr(holder)
 
-        return watched
+def _add_merged(regions: list[Region], new: Region) -> None:
+    """Add a dense region to a list, as one with the dense regions that it overlaps or adjoins."""
+    touching = [old for old in regions if old.is_dense and old.start <= new.end and new.start <= old.end]
+    for old in touching:
+        regions.remove(old)
+    start = min(each.start for each in (new, *touching))
+    end = max(each.end for each in (new, *touching))
+    regions.append(Region(start, end))
 
 
 def _contains(outer: Region, inner: Region) -> bool:

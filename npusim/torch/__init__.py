@@ -6,7 +6,9 @@ Importing this package does not import torch. A process has one spelling of the 
 
 from __future__ import annotations
 
+import importlib
 import sys
+from functools import partial
 
 from npurt import ConfigError
 from npusim.torch._compat import importing
@@ -62,13 +64,16 @@ def _install_now() -> None:
         return
     assert _chosen is not None
     try:
-        from npusim.torch._backend import registration
+        # Both modules import torch. The second also needs the backend to have its name.
+        from npusim.torch import _registration
 
-        registration.register(_chosen)
+        _registration.register(_chosen)
         _installed = True
-        from npusim.torch import _namespaces as api
+        from npusim.torch import _namespaces
 
-        api.install(_chosen)
+        _namespaces.install(_chosen, install_in_child=partial(install_on_import, _chosen))
+        if _chosen == "npu":
+            importlib.import_module("torch_npu")  # our stand-in, which adds `torch.npu`
     except (AttributeError, ImportError) as error:
         version = sys.modules["torch"].__version__
         raise ConfigError(

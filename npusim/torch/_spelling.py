@@ -11,7 +11,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 SPELLINGS = ("cuda", "npu")
 
@@ -22,7 +24,8 @@ _WORTH_PARSING = re.compile(rb"torch|cuda|npu(?![a-z])")
 # The guess must stay quick beside a large code base, and the files nearest the script matter most.
 _MOST_FILES = 200
 
-_SIGNS_OF = {
+# The errors that a program gets when it uses a spelling that the process does not have.
+_ERRORS_FROM_USING = {
     "npu": re.compile(
         r"No module named 'torch_npu'|has no attribute '(is_)?npu'|device string: npu\b"
         r"|No module named 'torch\.npu'|cannot import name 'npu' from 'torch'"
@@ -77,12 +80,18 @@ def guess_spelling(
 def wrong_guess_hint(error: BaseException, chosen: str) -> str | None:
     """What to tell the user if `error` looks like the use of the other spelling."""
     (other,) = set(SPELLINGS) - {chosen}
-    if not _SIGNS_OF[other].search(str(error)):
+    if not _ERRORS_FROM_USING[other].search(str(error)):
         return None
     return (
         f"npusim took this for a torch.{chosen} program, but it uses torch.{other}. "
         f"Choose the spelling with --spelling {other}, or npusim.torch.install({other!r})."
     )
+
+
+class _Source(NamedTuple):
+    file: Path
+    #: False if only an import inside a function, an `if` or a `try` leads to it.
+    always_runs: bool
 
 
 @dataclass
@@ -92,25 +101,33 @@ class _Evidence:
     needs_torch_npu: bool = False
 
     def read(self, files: Iterable[Path], roots: list[str]) -> None:
-        """Weigh `files`, then the modules under `roots` that they import, nearest first."""
-        queue = [(file, True) for file, _ in zip(files, range(_MOST_FILES), strict=False)]
-        seen = {file for file, _ in queue}
-        for file, always_run in queue:
-            tree = _parse(file, follow_imports=bool(roots))
-            for node in ast.walk(tree):
-                self._count(node)
-                if not isinstance(node, ast.Import | ast.ImportFrom):
-                    continue
-                unguarded = always_run and node in tree.body
-                level = getattr(node, "level", 0)
-                search = [str(file.parent.joinpath(*[".."] * (level - 1)).resolve())] if level else roots
-                for name in _imported_names(node):
-                    if not level:
-                        self._note_import(name, unguarded)
-                    for found in _module_files(name, search):
-                        if found not in seen and len(seen) < _MOST_FILES:
-                            seen.add(found)
-                            queue.append((found, unguarded))
+        """Read `files`, then the modules under `roots` that they import, nearest first."""
+        queue = [_Source(file, always_runs=True) for file in islice(files, _MOST_FILES)]
+        seen = {source.file for source in queue}
+        for source in queue:  # which grows meanwhile
+            for imported in self._read_one(source, roots):
+                if imported.file not in seen and len(seen) < _MOST_FILES:
+                    seen.add(imported.file)
+                    queue.append(imported)
+
+    def _read_one(self, source: _Source, roots: list[str]) -> Iterator[_Source]:
+        """Count what one file mentions, and yield the files that it imports."""
+        tree = _parse(source.file, follow_imports=bool(roots))
+        for node in ast.walk(tree):
+            self._count(node)
+            if not isinstance(node, ast.Import | ast.ImportFrom):
+                continue
+            unguarded = source.always_runs and node in tree.body
+            leading_dots = getattr(node, "level", 0)
+            for name in _imported_names(node):
+                if leading_dots:
+                    package = source.file.parent.joinpath(*[".."] * (leading_dots - 1))
+                    folders = [str(package.resolve())]
+                else:
+                    self._note_import(name, unguarded)
+                    folders = roots
+                for file in _module_files(name, folders):
+                    yield _Source(file, always_runs=unguarded)
 
     def _count(self, node: ast.AST) -> None:
         if isinstance(node, ast.Attribute) and node.attr in _ATTRIBUTES:

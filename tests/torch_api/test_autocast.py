@@ -41,9 +41,10 @@ def test_result_types(spelling, dtype):
 
 @only_cuda
 def test_every_operator_that_cuda_casts_has_a_policy(spelling):
-    from npusim.torch._namespaces import autocast, private
+    from npusim.torch._compat import kernels
+    from npusim.torch._namespaces import autocast
 
-    missing = private.cuda_autocast_operators() - autocast.Autocast(spelling).policies().keys()
+    missing = kernels.cuda_autocast_operators() - autocast.Autocast(spelling).policies().keys()
     assert all("cudnn" in name for name in missing)
     with torch.cuda.amp.autocast(dtype=torch.bfloat16):
         assert torch.is_autocast_enabled() and torch.get_autocast_gpu_dtype() == torch.bfloat16

@@ -1,8 +1,10 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+import npusim
 from tests.torch_api.support import finds, only_cuda
 
 
@@ -93,3 +95,27 @@ def test_sync_debug_mode(spelling, api):
     assert values.tolist() == [1] * 4
     with pytest.raises(RuntimeError, match="invalid value"):
         api.set_sync_debug_mode("loud")
+
+
+@pytest.mark.parametrize("front_end", ["native", "torch"])
+def test_one_device_context_can_be_entered_again_and_by_several_threads(spelling, api, front_end):
+    context = {"native": npusim.device, "torch": api.device}[front_end](1)
+    with context, context:
+        assert api.current_device() == 1
+    assert api.current_device() == 0
+
+    def enter_from_device_1():
+        api.set_device(1)
+        with context:
+            pass
+        return api.current_device()
+
+    with context, ThreadPoolExecutor(1) as pool:
+        assert pool.submit(enter_from_device_1).result() == 1
+    assert api.current_device() == 0
+
+
+def test_a_device_context_with_a_negative_index_restores_nothing(spelling, api):
+    with api.device(-1):
+        api.set_device(1)
+    assert api.current_device() == 1

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+import npurt
 import npusim
 from tests.torch_api.support import finds, only_cuda
 
@@ -170,3 +171,21 @@ def test_a_compiled_function_with_graph_breaks_and_streams(spelling, waits):
     else:
         with finds("stream-race"):
             compiled(torch.ones(4, device="cuda"), loaded, side)
+
+
+def test_reading_a_simulated_address_is_noted_and_nothing_else_is(spelling, sim):
+    notes, instrument = [], npurt.Instrument()
+    instrument.placement_observed = lambda: notes.append(True)
+
+    def is_noted(work):
+        notes.clear()
+        with sim.runtime.instruments.added(instrument):
+            work()
+        return bool(notes)
+
+    on_device, pinned, pageable = torch.ones(4, device=spelling), torch.ones(4).pin_memory(), torch.ones(4)
+    for tensor in (on_device, on_device[1:], pinned, pinned[1:], pageable):
+        for read in (tensor.data_ptr, tensor.const_data_ptr, tensor.untyped_storage().data_ptr):
+            assert is_noted(read) == (tensor is not pageable)
+    assert not is_noted(lambda: (on_device + pinned.to(spelling)).cpu().pin_memory().sum().item())
+    assert not is_noted(lambda: pinned.copy_(on_device).is_pinned())

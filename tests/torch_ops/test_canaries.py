@@ -20,7 +20,7 @@ def test_a_torch_that_lacks_a_name_gets_a_clear_message(monkeypatch):
 
 @pytest.mark.parametrize("spelling", ["cuda", "npu"])
 def test_the_backend_takes_its_name_once(sim, spelling):
-    from npusim.torch._backend import registration
+    from npusim.torch import _registration as registration
 
     tensor = torch.ones(1, device=f"{spelling}:1")
     assert (tensor.device.type, registration.spelling()) == (spelling, spelling)

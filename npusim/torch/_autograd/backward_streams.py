@@ -12,7 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 Node = Any
 Output = torch.Tensor | GradientEdge
 
+# Every node that accumulates a leaf's gradient has this number.
 _LEAF_NUMBER = 2**64 - 1
 _SUMS = ("aten::add.Tensor", "aten::add_.Tensor")
 
@@ -95,15 +96,26 @@ def _find_runs(runtime: Runtime, history: History, roots: list[Node]) -> dict[No
     return runs | leaves
 
 
-class _Inbox:
-    """A node's stream and, for each input that has a gradient, the point that the stream has yet to wait for."""
+class _Sum(NamedTuple):
+    """An addition that the engine is about to launch, because a second gradient has come for one input."""
+
+    #: The `private.identity` of the new gradient.
+    gradient: int
+    stream: Stream
+
+
+class _Incoming:
+    """The gradients that have been produced for a node that has not run yet."""
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
+        #: By input: the point that `stream` must wait for before it uses the gradient, if there is one.
         self.arrivals: dict[int, Point | None] = {}
 
 
 class StreamedPass:
+    """One backward pass. Hooks on its nodes change the current stream and insert the waits."""
+
     def __init__(
         self,
         runtime: Runtime,
@@ -116,17 +128,16 @@ class StreamedPass:
         self._roots = roots
         self._captured = captured
         self._device = runtime.host.current_device()
-        self._callers = {device: runtime.host.current_stream(device) for device in runtime.devices}
-        self._inboxes: dict[Node, _Inbox] = {}
+        self._caller_streams = {device: runtime.host.current_stream(device) for device in runtime.devices}
+        self._incoming: dict[Node, _Incoming] = {}
         self._node: Node = None
         self._stream: Stream | None = None
         self._leaf_streams: dict[Stream, None] = {}
-        # The sums that the engine is about to launch: which is the new gradient, and the stream to use.
-        self._sums: deque[tuple[int, Stream]] = deque()
+        self._sums: deque[_Sum] = deque()
         self._hooks: list[Any] = []
 
     def start(self, gradients: Sequence[torch.Tensor | None]) -> None:
-        interrupts.before_launch.append(self._route_sum)
+        interrupts.before_launch.append(self._choose_stream_for_sum)
         for node in self.runs:
             self._hooks.append(node.register_prehook(partial(self._before, node)))
             if node.next_functions:
@@ -136,7 +147,7 @@ class StreamedPass:
                 self._deliver(root.node, root.output_nr, gradient)
 
     def stop(self) -> None:
-        interrupts.before_launch.remove(self._route_sum)
+        interrupts.before_launch.remove(self._choose_stream_for_sum)
         for hook in self._hooks:
             hook.remove()
         self._hooks.clear()
@@ -147,19 +158,19 @@ class StreamedPass:
         if node is self._node or node not in self.runs:
             return
         if self._node is None:
-            # The first callback, so that those of the program find the gradients ready.
-            private.engine.queue_callback(self._join_leaves)
+            # Queued before any callback of the program's, so that those find the gradients ready.
+            private.engine.queue_callback(self._wait_for_leaves)
         self._node = node
         self._sums.clear()
-        inbox = self._inboxes.pop(node, None)
-        self._stream = None if inbox is None else inbox.stream
+        incoming = self._incoming.pop(node, None)
+        self._stream = None if incoming is None else incoming.stream
         self._use(self._stream)
-        if inbox is not None:
-            for point in inbox.arrivals.values():
+        if incoming is not None:
+            for point in incoming.arrivals.values():
                 if point is not None:
-                    self._runtime.issuer.wait_point(inbox.stream, point)
+                    self._runtime.issuer.wait_point(incoming.stream, point)
             if node in self._captured or not node.next_functions:
-                self._leaf_streams[inbox.stream] = None
+                self._leaf_streams[incoming.stream] = None
 
     def _before(self, node: Node, gradients: object) -> None:
         if innermost.streamed is self:
@@ -176,33 +187,34 @@ class StreamedPass:
         if gradient is None or not _on_device(gradient):
             return
         runtime, device = self._runtime, gradient.get_device()
-        inbox = self._inboxes.get(consumer)
-        if inbox is None:
-            inbox = self._inboxes[consumer] = _Inbox(self.runs[consumer].stream(runtime, device))
-        producer, point = self._stream or runtime.host.current_stream(device), None
-        if producer is not inbox.stream:
+        incoming = self._incoming.get(consumer)
+        if incoming is None:
+            incoming = self._incoming[consumer] = _Incoming(self.runs[consumer].stream(runtime, device))
+        producer = self._stream or runtime.host.current_stream(device)
+        point = None
+        if producer is not incoming.stream:
             point = runtime.issuer.record(producer)
             if (allocation := _allocation(gradient)) is not None and runtime.memory.owns(allocation):
-                runtime.memory.record_stream(allocation, inbox.stream)
-        if slot in inbox.arrivals:
-            for earlier in (inbox.arrivals[slot], point):
+                runtime.memory.record_stream(allocation, incoming.stream)
+        if slot in incoming.arrivals:
+            for earlier in (incoming.arrivals[slot], point):
                 if earlier is not None:
-                    runtime.issuer.wait_point(inbox.stream, earlier)
+                    runtime.issuer.wait_point(incoming.stream, earlier)
             point = None
-            self._sums.append((private.identity(gradient), inbox.stream))
-        inbox.arrivals[slot] = point
+            self._sums.append(_Sum(private.identity(gradient), incoming.stream))
+        incoming.arrivals[slot] = point
 
-    def _route_sum(self, name: str, args: Sequence[Any]) -> None:
+    def _choose_stream_for_sum(self, name: str, args: Sequence[Any]) -> None:
         if self._sums and name in _SUMS and innermost.streamed is self:
             operands = [private.identity(each) for each in args if isinstance(each, torch.Tensor)]
             # The engine skips the sums for nodes that it will not run.
             while self._sums:
-                gradient, stream = self._sums.popleft()
-                if gradient in operands:
-                    self._use(stream)
+                expected = self._sums.popleft()
+                if expected.gradient in operands:
+                    self._use(expected.stream)
                     return
 
-    def _join_leaves(self) -> None:
+    def _wait_for_leaves(self) -> None:
         self._use(None)
         for stream in self._leaf_streams:
             caller = self._runtime.host.current_stream(stream.device.index)
@@ -212,7 +224,7 @@ class StreamedPass:
     def _use(self, stream: Stream | None) -> None:
         """Make the caller's streams current, and then `stream` and its device."""
         runtime = self._runtime
-        for device, caller in self._callers.items():
+        for device, caller in self._caller_streams.items():
             wanted = stream if stream is not None and stream.device.index == device else caller
             if runtime.host.current_stream(device) is not wanted:
                 runtime.host.set_stream(wanted)

@@ -1,11 +1,15 @@
 """The autograd engine's side of the backend: the device guard that it calls, and a wrapper round each pass.
 
 Note [The guard must not raise]
-    Autograd asks the guard for the device type from destructors and other functions that may not throw, so
-    an exception there aborts the process. There are two sources. If a hook has raised, the call is made with
-    its exception still pending; we take and keep that, and the wrapper raises it once the engine has
-    returned. And pybind11 runs signal handlers between looking `type_` up and calling it. So the lookup
-    does the work and holds signals off, and the call, which runs no bytecode, lets them in again.
+    Autograd asks the guard for the device type from destructors and other C++ functions that may not throw, so
+    an exception there aborts the process. One can come about in two ways.
+
+    A hook has raised, and C++ calls the guard while that exception is still pending. The guard catches and
+    keeps it, and `Engine.run_backward` raises it once PyTorch's engine has returned.
+
+    A signal handler raises. pybind11 first looks `type_` up and then calls it, and runs handlers in between.
+    So `type_` is a property that does all the work, and then pushes the answer on `under_noexcept`, which puts
+    signals off. What it returns pops the answer again, and runs no bytecode in which a handler could raise.
 """
 
 from __future__ import annotations
@@ -34,7 +38,7 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
-# Wrapped, because pybind11 takes a built-in function for its own method and not for an override.
+# `partial` hides that this is a built-in function, which pybind11 would take to mean that nothing overrides `type_`.
 _answer = partial(under_noexcept.pop)
 
 
@@ -73,7 +77,8 @@ class Engine:
         *args: Any,
         **options: Any,
     ) -> Any:
-        outer, streamed = innermost.streamed, backward_streams.plan(current_runtime(), tensors, inputs)
+        outer = innermost.streamed
+        streamed = backward_streams.plan(current_runtime(), tensors, inputs)
         # The engine's own threads would not share the caller's streams, and there is one only for device 0.
         with torch.autograd.set_multithreading_enabled(False):
             try:

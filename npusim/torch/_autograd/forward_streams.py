@@ -1,9 +1,9 @@
 """Which streams were current when each autograd node was made.
 
-PyTorch's own record is useless here, since a backend written in Python has one stream in C++. But it makes
-that record through our device guard, which thus hears of every node on the device, in the thread and the task
-that make it. Nodes are numbered, so it is enough to note the numbers at which the streams differ from before.
-Nothing is noted until a program first changes stream.
+On CUDA, PyTorch stores the current stream in each node. For a backend written in Python it always stores the
+same stream. But to do so it calls our device guard, in the thread and the task that make the node, so the guard
+hears of every node on the device. Nodes are numbered in order, so it is enough to note each number at which the
+current streams differ from before. Nothing is noted until a program first changes stream.
 """
 
 from __future__ import annotations
@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 REMEMBERED_RUNS = 1 << 17  # for each thread
 REMEMBERED_THREADS = 1 << 14
 
-#: A device and a stream's handle, for each device that is off its default stream. Handles keep no simulation alive.
+#: Pairs of a device and its current stream's handle, for the devices that are not on their default streams.
+#: A handle, unlike a stream, does not keep its simulation alive.
 Selection = frozenset[tuple[int, int]]
 
 
@@ -33,6 +34,7 @@ class Run(NamedTuple):
     """Nodes that one thread made in a row, under the same streams. Runs sort by age, across threads."""
 
     age: int
+    #: The number of its first node.
     first: int
     selection: Selection
 
@@ -68,8 +70,8 @@ class History:
         if len(runs) > 2 * REMEMBERED_RUNS:
             del runs[:-REMEMBERED_RUNS]
         if len(threads) > 2 * REMEMBERED_THREADS:
-            newest = sorted(threads.items(), key=lambda item: item[1][-1:])[-REMEMBERED_THREADS:]
-            self._runs_by_thread = dict(newest)
+            oldest_first = sorted(threads, key=lambda thread: threads[thread][-1:])
+            self._runs_by_thread = {thread: threads[thread] for thread in oldest_first[-REMEMBERED_THREADS:]}
 
     def run_of(self, number: int) -> Run:
         runs = self._runs_by_thread.get(node_numbers.range_of(number), ())
@@ -84,7 +86,8 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 histories: WeakKeyDictionary[Runtime, History] = WeakKeyDictionary()
-#: Whether any stream has been changed in this process. The guard has no time for a finer test.
+#: Whether any stream has been changed in this process. The guard is called for every node, so its test must be
+#: this cheap.
 is_noting = False
 
 
@@ -101,7 +104,11 @@ def starting_now(runtime: Runtime) -> Run:
 
 
 class StreamChanges(Instrument):
-    """A custom function's node is numbered before its forward runs, which may change stream for a while."""
+    """Notes the nodes made so far whenever the current stream changes.
+
+    The guard's calls are not enough: a custom function's node is numbered before its forward runs, and the
+    forward may change stream before the guard is called.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -116,7 +123,7 @@ class StreamChanges(Instrument):
 
 
 def note_nodes(replacement: Stream | None = None) -> None:
-    """Put this thread's nodes since the last call down to the streams that are current."""
+    """Record that this thread's nodes since the last call were made under the current streams."""
     first, number = _thread.unnoted, next_node_number()
     if first == number:
         return
@@ -124,6 +131,9 @@ def note_nodes(replacement: Stream | None = None) -> None:
         # So far the thread has been on default streams.
         node_numbers.claim_range()
         number = next_node_number()
-    elif (history := histories.get(runtime := current_runtime())) is not None:
-        history.note(first, selection(runtime, replacement))
+    else:
+        runtime = current_runtime()
+        history = histories.get(runtime)
+        if history is not None:
+            history.note(first, selection(runtime, replacement))
     _thread.unnoted = number

@@ -1,1 +1,1 @@
-"""The simulated device as a PyTorch backend: its registration, storages, transfers and generators."""
+"""The simulated device as a PyTorch backend: its storages, pinned tensors, transfers and generators."""

@@ -107,12 +107,12 @@ def default_generator(index: int) -> DeviceGenerator:
 
 
 class _AnyGenerator(type(private.CpuGenerator)):  # type: ignore[misc]
+    """Makes every generator an instance of the class that replaces `torch.Generator`."""
+
     def __instancecheck__(cls, instance: object) -> bool:
-        return (
-            isinstance(instance, private.CpuGenerator)
-            if cls is Generator
-            else type.__instancecheck__(cls, instance)
-        )
+        if cls is Generator:
+            return isinstance(instance, private.CpuGenerator)
+        return type.__instancecheck__(cls, instance)
 
 
 class Generator(private.CpuGenerator, metaclass=_AnyGenerator):  # type: ignore[misc]

@@ -2,8 +2,8 @@
 
 Python runs a signal's handler between any two bytecodes, and inside some C functions. Raised in the
 simulator, its exception could leave a task half issued. Raised in a finaliser it is lost, and raised under a
-C++ function that may not throw, it aborts the process. So every handler is wrapped in a shield, which puts off
-a signal that lands in such a place until the next kernel is launched or, if none is, for a moment.
+C++ function that may not throw, it aborts the process. So every handler is wrapped. If a signal arrives in
+such a place, the wrapper puts it off until the next kernel is launched, or for `PATIENCE_SECONDS` if none is.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import CodeType, FrameType
 from typing import Any, TypeVar
+
+from npusim import _patches
 
 Handler = Callable[[int, FrameType | None], Any]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,20 +42,23 @@ def must_not_raise(function: F) -> F:
     return function
 
 
-def shield_handlers() -> None:
-    """Shield every handler written in Python, now and later. Programs go on seeing the handlers that they set."""
+def defer_handlers() -> None:
+    """Wrap every handler written in Python, now and later. Programs go on seeing the handlers that they set."""
     set_handler, get_handler = _signal.signal, _signal.getsignal
 
-    def set_shielded(number: int, handler: Any) -> Any:
-        return _unshielded(set_handler(number, _Shield(handler) if callable(handler) else handler))
+    def set_wrapped(number: int, handler: Any) -> Any:
+        if callable(handler):
+            handler = _DeferredHandler(handler)
+        return _unwrapped(set_handler(number, handler))
 
     # The `signal` module looks these up at each call, so this also reaches names imported from it earlier.
-    _signal.signal, _signal.getsignal = set_shielded, lambda number: _unshielded(get_handler(number))
+    _patches.replace("_signal.signal", set_wrapped)
+    _patches.replace("_signal.getsignal", lambda number: _unwrapped(get_handler(number)))
     os.register_at_fork(after_in_child=_forget)
     if _on_main_thread():
         for number in signal.valid_signals():
             if callable(handler := get_handler(number)):
-                set_shielded(number, handler)
+                set_wrapped(number, handler)
 
 
 def deliver(*launch: object) -> None:
@@ -62,10 +67,11 @@ def deliver(*launch: object) -> None:
         if deliver in before_launch:
             before_launch.remove(deliver)
         while _postponed:
-            _postponed.popitem()[1](sys._getframe(1))
+            _, run_handler = _postponed.popitem()
+            run_handler(sys._getframe(1))
 
 
-class _Shield:
+class _DeferredHandler:
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
 
@@ -81,19 +87,25 @@ class _Shield:
             self.handler(number, frame)
 
 
-def _unshielded(handler: Any) -> Any:
-    return handler.handler if isinstance(handler, _Shield) else handler
+def _unwrapped(handler: Any) -> Any:
+    return handler.handler if isinstance(handler, _DeferredHandler) else handler
 
 
 def _must_wait(frame: FrameType, overdue: bool) -> bool:
-    # The whole stack, since this may be a second signal, inside the handler of the first.
+    """Whether a handler must not run in this frame. `overdue` means that the signal was put off before."""
+    # Search the whole stack, since this may be a second signal, inside the handler of the first.
     caller: FrameType | None = frame
     while caller is not None and caller.f_code not in _must_not_raise:
         caller = caller.f_back
     if caller is not None or under_noexcept:
         return True
-    ours = str(frame.f_globals.get("__name__")).partition(".")[0] in ("npusim", "npurt")
-    return ours and (not overdue or frame.f_code.co_name == "__del__")
+    package, _, _ = str(frame.f_globals.get("__name__")).partition(".")
+    if package not in ("npusim", "npurt"):
+        return False
+    if frame.f_code.co_name == "__del__":
+        return True
+    # A signal is put off only once in the rest of the simulator, so that Ctrl-C ends even a long call.
+    return not overdue
 
 
 def _send_again(number: int, delivery: object) -> None:

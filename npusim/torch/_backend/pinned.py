@@ -4,7 +4,7 @@ Note [Watched tensors]
     The host's operators must be seen when they touch pinned memory, and must cost nothing otherwise. A
     subclass would do, but `p.data = pinned` leaves `p` the class that it was. So a tensor over pinned
     memory carries one extra dispatch key, which PyTorch itself hands on to views, to `Parameter`s and
-    through `.data`. The kernel for that key is in `api/host_access.py`.
+    through `.data`. The kernel for that key is in `_namespaces/host_operators.py`.
     With `data=False` the same key marks every host tensor that has no values, so that none is read silently.
 """
 
@@ -60,13 +60,18 @@ def check_pinnable(device: torch.device, layout: torch.layout = torch.strided) -
 def block_of(held: torch.UntypedStorage) -> Storage | None:
     """The block that a storage owns in the current simulation: a short cut past the search by address."""
     memory: Storage | None = getattr(held, "pinned_block", None)
-    # Moving a storage to shared memory leaves its block behind.
-    return memory if memory and memory.runtime is current_runtime() and not held.is_shared() else None
+    if memory is None or memory.runtime is not current_runtime():
+        return None
+    if held.is_shared():  # It was moved to shared memory, and no longer lies in its block.
+        return None
+    return memory
 
 
 def holds(held: torch.UntypedStorage) -> bool:
     """Whether a storage lies in pinned memory, however it came to."""
-    return held.device.type == "cpu" and current_runtime().memory.find_pinned(held.data_ptr()) is not None
+    if held.device.type != "cpu":
+        return False
+    return current_runtime().memory.find_pinned(private.storage_data_ptr(held)) is not None
 
 
 def holds_array(array: np.ndarray[Any, Any]) -> bool:

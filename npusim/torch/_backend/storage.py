@@ -233,7 +233,7 @@ def _adopted(owner: Storage, runtime: Runtime) -> Storage:
 
 def _borrow(storage: torch.UntypedStorage, runtime: Runtime) -> Storage:
     """Memory for a storage that PyTorch made over a part of one of ours, by slicing or through DLPack."""
-    index, address, nbytes = storage.device.index or 0, storage.data_ptr(), storage.nbytes()
+    index, address, nbytes = storage.device.index or 0, private.storage_data_ptr(storage), storage.nbytes()
     if not nbytes:
         return Storage.allocate(runtime, 0, index)
     allocation = runtime.memory.heap(index).space.find(address)

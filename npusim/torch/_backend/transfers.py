@@ -31,7 +31,7 @@ def view_of(tensor: torch.Tensor) -> View:
     layout.check_bounds(offset, held.nbytes())
     memory = pinned.block_of(held)
     if memory is None:
-        memory = Storage.foreign(current_runtime(), held.data_ptr(), held.nbytes(), held)
+        memory = Storage.foreign(current_runtime(), private.storage_data_ptr(held), held.nbytes(), held)
         # The pinned allocator can tell which block a transfer uses only from the block's own address.
         memory.tracked = not memory.start
     return View(memory, layout, offset)

@@ -1,1 +1,8 @@
-"""Where npusim reaches into other libraries: their private names, and the names of theirs that it replaces."""
+"""Where npusim depends on the inner workings of PyTorch and of Python's import system.
+
+- `private`: PyTorch's private names, each under a plain name of ours.
+- `kernels`: the kernels that npusim registers for dispatch keys other than the device's own.
+- `importing`: hooks that run after an import.
+
+The names that npusim replaces are listed in `npusim._patches.table`, which also serves the layers below this.
+"""

@@ -15,9 +15,12 @@ _STAND_INS = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_stand_in
 
 
 class _Finder:
+    """First on `sys.meta_path`. It leaves the search to the other finders, and wraps the loader that they give."""
+
     def __init__(self) -> None:
         self.callbacks: dict[str, Callable[[], None]] = {}
         self.offers_torch_npu = False
+        # The modules that this finder is asking the others about. That question also comes back to it.
         self._searching: set[str] = set()
 
     def find_spec(
@@ -39,6 +42,8 @@ class _Finder:
 
 
 class _NotifyingLoader:
+    """Runs a module with its real loader, and then the callback that waits for it."""
+
     def __init__(self, loader: Any, name: str) -> None:
         self._loader = loader
         self._name = name

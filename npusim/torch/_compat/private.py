@@ -1,7 +1,8 @@
-"""Every private PyTorch name that the backend relies on.
+"""The private names of PyTorch that npusim calls.
 
-Nothing here is covered by PyTorch's compatibility promise, so tests/torch_ops/test_canaries.py pins the
-behaviour of each. Importing this module raises `ConfigError` if the installed torch lacks one.
+Nothing here is covered by PyTorch's compatibility promise, so test_canaries.py in tests/torch_ops and in
+tests/torch_api check how they behave. Importing this module raises `ConfigError` if the installed torch lacks
+one. It is imported before anything is patched, so these are PyTorch's originals.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import torch
+import torch.utils._device
 
 from npurt import ConfigError
 
@@ -33,12 +35,31 @@ register_hooks = _need("_C._acc.register_python_privateuseone_hook")
 register_device_guard = _need("_C._acc.register_python_privateuseone_device_guard")
 backend_name: Callable[[], str] = _need("_C._get_privateuse1_backend_name")
 DEVICE_TYPE = _need("_C._autograd.DeviceType.PrivateUse1")
+register_device_module = _need("_register_device_module")
+
+# Streams and events
+BuiltinStream = _need("_C.Stream")
+BuiltinEvent = _need("_C.Event")
+
+
+def new_stream(cls: type, device_index: int, stream_id: int) -> Any:
+    """An instance of a subclass of `BuiltinStream`, with the ids that C++ will read from it."""
+    return BuiltinStream.__new__(
+        cls, stream_id=stream_id, device_index=device_index, device_type=int(DEVICE_TYPE)
+    )
+
 
 # Tensors and storages
 storage_at: Callable[[int, torch.device, int], torch.UntypedStorage] = _need(
     "_C._construct_storage_from_data_pointer"
 )
 swap_memory = _need("UntypedStorage._swap_data_ptr_")
+#: npusim reads addresses with these two. The public methods are patched to note that the program read one.
+data_ptr: Callable[[torch.Tensor], int] = _need("_C.TensorBase.data_ptr")
+storage_data_ptr: Callable[[torch.UntypedStorage], int] = _need("_C.StorageBase.data_ptr")
+is_view: Callable[[torch.Tensor], bool] = methodcaller("_is_view")
+scalar_tensor = _need("_C._VariableFunctions.scalar_tensor")
+pin_batch = _need("utils.data._utils.pin_memory.pin_memory")
 make_wrapper = _need("Tensor._make_wrapper_subclass")
 to_dlpack = _need("_C._to_dlpack")
 from_dlpack: Callable[[Any], torch.Tensor] = _need("_C._from_dlpack")
@@ -55,7 +76,7 @@ generator_identity: Callable[[Any], int] = _need("_C.Generator._cdata").__get__
 
 # The dispatcher
 Key = _need("_C.DispatchKey")
-_KeySet = _need("_C.DispatchKeySet")
+KeySet = _need("_C.DispatchKeySet")
 all_operator_names: Callable[[], list[str]] = _need("_C._dispatch_get_all_op_names")
 has_kernel: Callable[[str, str], bool] = _need("_C._dispatch_has_kernel_for_dispatch_key")
 resolves_kernel: Callable[[str, str], bool] = _need("_C._dispatch_has_computed_kernel_for_dispatch_key")
@@ -69,17 +90,23 @@ _find_handle = _need("_C._dispatch_find_schema_or_throw")
 _python_kernels: set[str] = _need("library._impls")
 _KeyGuard = _need("_C._ForceDispatchKeyGuard")
 no_torch_function = _need("_C.DisableTorchFunction")
+has_torch_function: Callable[[object], bool] = _need("_C._has_torch_function_unary")
+without_keys = _need("_C._ExcludeDispatchKeyGuard")
+operators_with_key: Callable[[str], list[str]] = _need("_C._dispatch_get_registrations_for_dispatch_key")
+schema_of = attrgetter("_schema")
+#: These two give the C++ functions behind `op(...)` and `op.redispatch(...)`, which add no Python frame.
+builtin_call = attrgetter("_op")
+builtin_redispatch = attrgetter("_handle.redispatch_boxed")
+
+# torch.jit.trace
+tracing_state = _need("_C._get_tracing_state")
+set_tracing_state = _need("_C._set_tracing_state")
 
 # Autograd
 next_node_number: Callable[[], int] = _need("_C._autograd._get_sequence_nr")
 node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 running_node: Callable[[], Any] = _need("_C._current_autograd_node")
 engine = _need("autograd.Variable._execution_engine")
-
-
-def replace_engine(new: object) -> None:
-    """Make every `backward` and `grad` go through `new.run_backward`."""
-    torch.autograd.Variable._execution_engine = new  # type: ignore[assignment]
 
 
 class Overload(NamedTuple):
@@ -100,7 +127,7 @@ def overload(name: str) -> Overload:
 def kernel_for(name: str, key: str) -> Callable[..., Any]:
     """An overload's kernel for one dispatch key, to call on tensors of any device."""
     base, _, variant = name.partition(".")
-    return partial(_find_handle(base, variant).redispatch_boxed, _KeySet(getattr(Key, key)))
+    return partial(_find_handle(base, variant).redispatch_boxed, KeySet(getattr(Key, key)))
 
 
 def has_python_kernel(name: str, key: str) -> bool:
@@ -109,9 +136,9 @@ def has_python_kernel(name: str, key: str) -> bool:
 
 
 def _keys(*names: str) -> Any:
-    keys = _KeySet(getattr(Key, names[0]))
+    keys = KeySet(getattr(Key, names[0]))
     for name in names[1:]:
-        keys = keys | _KeySet(getattr(Key, name))
+        keys = keys | KeySet(getattr(Key, name))
     return keys
 
 
@@ -126,7 +153,28 @@ plain_dispatch: Callable[[], Any] = partial(
 # Pinned host tensors: see Note [Watched tensors]. PyTorch sets this key aside for use from outside its tree.
 WATCH_KEY_NAME = "TESTING_ONLY_GenericWrapper"
 WATCH_KEY = _need("_C._dispatch_key_parse")(WATCH_KEY_NAME)
-WATCH_KEYS = _KeySet(WATCH_KEY)
+WATCH_KEYS = KeySet(WATCH_KEY)
 keys_of = _need("_C._dispatch_keys")
-unwatched: Callable[[], Any] = partial(_need("_C._ExcludeDispatchKeyGuard"), WATCH_KEYS)
+unwatched: Callable[[], Any] = partial(without_keys, WATCH_KEYS)
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+
+# The tables in which PyTorch looks its own functions up
+_scripted_operator = _need("jit._builtins._find_builtin")
+_set_scripted_operator = _need("jit._builtins._register_builtin")
+_take_default_device: set[object] = _need("utils._device._device_constructors")()
+_allowed_on_lazy_parameters: list[object] = _need("nn.UninitializedParameter._allowed_methods")
+
+
+def register_replacement(original: object, replacement: object) -> None:
+    """Have TorchScript, `with torch.device(...)` and lazy modules treat a replacement as they do the original."""
+    if operator := _scripted_operator(original):
+        _set_scripted_operator(replacement, operator)
+    if original in _take_default_device:
+        _take_default_device.add(replacement)
+    if original in _allowed_on_lazy_parameters:
+        _allowed_on_lazy_parameters.append(replacement)
+
+
+def hide_from_dynamo(package: str) -> None:
+    """Have `torch.compile` run a package's functions as they are. Dynamo must have been imported."""
+    _need("_dynamo.trace_rules.add")(package)

@@ -1,44 +1,55 @@
-"""What a program calls: `torch.cuda`, `torch.npu`, `torch.accelerator`, and their surroundings."""
+"""What a program calls: `torch.cuda`, `torch.npu`, `torch.accelerator`, and the patches to the rest of torch.
 
-import importlib
+`npusim._patches.table` gives the reason for each patch.
+"""
+
+from collections.abc import Callable
 
 from npurt import prefer_profile
-from npusim.torch import default_profile
-from npusim.torch._compat import importing
+from npusim.torch._compat import private as private  # `host_operators` imports it from here.
+
+# isort: split
 from npusim.torch._namespaces import (
     accelerator,
+    addresses,
     arrays,
     autocast,
+    compiling,
     cuda,
     devices,
     factories,
     host_access,
     parallel,
-    private,
     processes,
     random,
+    storages,
     tensors,
     unsimulated,
 )
+from npusim.torch._spelling import default_profile
 
 
-def install(spelling: str) -> None:
-    """Patch torch, whose backend must already be registered under this spelling."""
+def install(spelling: str, install_in_child: Callable[[], None]) -> None:
+    """Patch torch, whose backend must already be registered under this spelling.
+
+    `install_in_child` is pickled, and called in each process that this one spawns.
+    """
     prefer_profile(default_profile(spelling))
     devices.accept(spelling)
+    storages.install()
     factories.install()
     tensors.install(spelling)
+    addresses.install()
     host_access.install()
     arrays.install()
-    private.wrap_truncated_normal(random.truncated_normal)
+    random.install()
     autocast.install(spelling)
     accelerator.install()
     parallel.install()
-    processes.install(spelling)
+    processes.install(install_in_child)
     unsimulated.install()
-    importing.after_import("torch._dynamo", private.prepare_dynamo)
+    compiling.install()
     if spelling == "cuda":
         cuda.install()
     else:
         cuda.hide()
-        importlib.import_module("torch_npu")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,13 @@ import torch
 
 from npurt import current_runtime
 from npusim import _host_array as host_array
+from npusim import _patches
 from npusim._host_array import HostArray
 from npusim._host_array.lookahead import Lookahead
 from npusim._tensors.storage import View
 from npusim.torch._backend import pinned
 from npusim.torch._compat import importing
-from npusim.torch._namespaces import host_operators, patching
+from npusim.torch._namespaces import host_operators
 
 Array = np.ndarray[Any, Any]
 
@@ -25,10 +27,10 @@ _CONVERTERS = ("asanyarray", "asarray", "ascontiguousarray", "from_dlpack", "fro
 
 
 def install() -> None:
-    # numba knows numpy's functions by identity, once it has compiled anything.
+    # Once numba has compiled anything, it has stored numpy's original functions and would not know ours.
     if "numba.np.arrayobj" not in sys.modules:
         for name in _CONVERTERS:
-            patching.replace_builtin(np, name, _keeping_the_watch(getattr(np, name)))
+            _patches.replace_function(f"numpy.{name}", _watching_pinned_memory(getattr(np, name)))
     importing.after_import("safetensors.torch", _watch_safetensors)
 
 
@@ -41,27 +43,40 @@ def watched(array: Array) -> Array:
     return array if found is None else host_array.watch(array, runtime, found.allocation)
 
 
-def _keeping_the_watch(original: Callable[..., Array]) -> Callable[..., Array]:
+def _watching_pinned_memory(original: Callable[..., Array]) -> Callable[..., Array]:
+    """Adapt one of numpy's converters: its views of pinned memory are watched, and its copies are reads."""
+
     def convert(*args: Any, **kwargs: Any) -> Array:
         source: Any = args[0] if args else None
         if isinstance(source, list | tuple):
             if source and isinstance(source[0], HostArray):
-                args = ([_read(each) for each in source], *args[1:])
-        elif _is_pinned(source) and not _in_npusim(sys._getframe(1).f_globals.get("__name__")):
-            array = source if isinstance(source, HostArray) else source.numpy()
-            view = original(array.view(np.ndarray), *args[1:], **kwargs)
-            if np.may_share_memory(view, array):
-                # A buffer's reader, such as `file.write`, calls no hook.
-                part = Lookahead(sys._getframe(1)).once_made(view, original.__name__)
-                if part is None:
-                    return watched(view)
-                _read(watched(part))
-                return view
-            # Copy again, since the report lets due tasks run.
-            args = (_read(array), *args[1:])
+                return original([_read(each) for each in source], *args[1:], **kwargs)
+        elif _is_pinned(source):
+            caller = sys._getframe(1)
+            if not _is_npusim(caller):
+                return _convert_pinned(original, caller, args, kwargs)
         return original(*args, **kwargs)
 
     return convert
+
+
+def _convert_pinned(
+    original: Callable[..., Array], caller: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Array:
+    source, *other_args = args
+    array = source if isinstance(source, HostArray) else source.numpy()
+    result = original(array.view(np.ndarray), *other_args, **kwargs)
+    if not np.may_share_memory(result, array):
+        # The result is a copy, so this is a read. Reporting it can run tasks that write the array, so the copy
+        # is made again afterwards.
+        return original(_read(array), *other_args, **kwargs)
+    # Code that reads the view as a buffer, such as `file.write`, calls no method of it that could report the
+    # read. So look at what the caller's expression is about to do with the view.
+    about_to_be_read = Lookahead(caller).once_made(result, original.__name__)
+    if about_to_be_read is None:
+        return watched(result)
+    _read(watched(about_to_be_read))
+    return result
 
 
 def _is_pinned(source: Any) -> bool:
@@ -73,11 +88,12 @@ def _is_pinned(source: Any) -> bool:
     return isinstance(source, View) and source.storage.pinned
 
 
-def _in_npusim(module: object) -> bool:
-    return str(module).startswith("npusim.")
+def _is_npusim(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("npusim.")
 
 
 def _read(value: Any) -> Any:
+    """Report a read of a watched array, and return a plain copy. Anything else is returned as it is."""
     return value.copy("K") if isinstance(value, HostArray) else value
 
 
@@ -89,4 +105,4 @@ def _watch_safetensors() -> None:
         return original(tensors, *args, **kwargs)
 
     for name in ("save", "save_file"):
-        patching.wrap(sys.modules["safetensors.torch"], name)(save)
+        _patches.wrap(f"safetensors.torch.{name}")(save)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from npusim.torch._namespaces import patching, private
+from npusim import _patches
+from npusim.torch._compat import kernels, private
 
 LOWER_PRECISION = """
     _convolution _convolution.deprecated _scaled_dot_product_flash_attention _thnn_fused_gru_cell
@@ -40,13 +41,19 @@ WIDEST = "addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatte
 UNSAFE = "binary_cross_entropy"
 
 
+class _CastWeight(NamedTuple):
+    #: Held so that no other tensor can take its id, which is part of the cache's key.
+    weight: torch.Tensor
+    cast: torch.Tensor
+
+
 class Autocast:
     """The cast policies. Each takes an operator and its arguments, and runs with autocast turned off."""
 
     def __init__(self, spelling: str) -> None:
         self._spelling = spelling
         # A weight is cast once per outermost region, as on CUDA, where a second stream can race on that cast.
-        self._cast_weights: dict[tuple[int, bool], tuple[torch.Tensor, torch.Tensor]] = {}
+        self._cast_weights: dict[tuple[int, bool], _CastWeight] = {}
 
     def policies(self) -> dict[str, Callable[..., Any]]:
         groups: dict[str, Callable[..., Any]] = {
@@ -105,9 +112,9 @@ class Autocast:
             return value.to(dtype)
         key = (id(value), torch.is_grad_enabled())
         cached = self._cast_weights.get(key)
-        if cached is None or cached[1].dtype != dtype:
-            cached = self._cast_weights[key] = (value, value.to(dtype))
-        return cached[1]
+        if cached is None or cached.cast.dtype != dtype:
+            cached = self._cast_weights[key] = _CastWeight(value, value.to(dtype))
+        return cached.cast
 
     def _is_eligible(self, value: Any) -> bool:
         return (
@@ -120,14 +127,14 @@ class Autocast:
 
 def install(spelling: str) -> None:
     autocast = Autocast(spelling)
-    private.register_autocast_kernels(autocast.policies())
+    kernels.register_autocast_kernels(autocast.policies())
     clear_builtin_cache = torch.clear_autocast_cache
 
     def clear_autocast_cache() -> None:
         clear_builtin_cache()
         autocast.clear_cache()
 
-    patching.replace_builtin(torch, "clear_autocast_cache", clear_autocast_cache)
+    _patches.replace_function("torch.clear_autocast_cache", clear_autocast_cache)
     if spelling == "cuda":
         _redirect_cuda_defaults()
 
@@ -136,11 +143,16 @@ def _redirect_cuda_defaults() -> None:
     """The calls that name no device type mean the real CUDA's state; point them at ours."""
     is_enabled = torch.is_autocast_enabled
     set_enabled: Callable[..., None] = torch.set_autocast_enabled
-    replacements: dict[str, Callable[..., Any]] = {
-        "is_autocast_enabled": lambda device_type="cuda": is_enabled(device_type),
-        "set_autocast_enabled": lambda *args: set_enabled(*(args if len(args) > 1 else ("cuda", *args))),
-        "get_autocast_gpu_dtype": lambda: torch.get_autocast_dtype("cuda"),
-        "set_autocast_gpu_dtype": lambda dtype: torch.set_autocast_dtype("cuda", dtype),
-    }
-    for name, replacement in replacements.items():
-        patching.replace_builtin(torch, name, replacement)
+
+    def set_autocast_enabled(*args: Any) -> None:
+        if len(args) > 1:
+            set_enabled(*args)
+        else:
+            set_enabled("cuda", *args)
+
+    _patches.replace_function("torch.set_autocast_enabled", set_autocast_enabled)
+    _patches.replace_function("torch.is_autocast_enabled", lambda device_type="cuda": is_enabled(device_type))
+    _patches.replace_function("torch.get_autocast_gpu_dtype", lambda: torch.get_autocast_dtype("cuda"))
+    _patches.replace_function(
+        "torch.set_autocast_gpu_dtype", lambda dtype: torch.set_autocast_dtype("cuda", dtype)
+    )

@@ -15,12 +15,18 @@ from typing import Any, NoReturn
 
 import torch
 
-from npusim import memory
-from npusim.torch._namespaces import devices, namespace, nvtx, patching, private, streams
+from npusim import _patches, memory
+from npusim.torch._namespaces import devices, namespace, nvtx, refusals, streams
 
-# Plain Python over the rest: exceptions, constants, and the two packages that only call other names.
+# These are left as they are: exceptions, constants, and two modules that only call other names of torch.
 HARMLESS = ("AcceleratorError", "DeferredCudaCallError", "OutOfMemoryError", "CudaError", "cudaStatus")
 HARMLESS_MODULES = ("torch.cuda.amp", "torch.cuda.comm")
+
+# The private functions that programs do call, and that need a driver or a compiler.
+_REFUSED_PRIVATE_NAMES = {
+    "torch.cuda": ("_compile_kernel",),
+    "torch.cuda.nvtx": ("_device_range_end", "_device_range_start"),
+}
 
 
 def _memory_used(device: Any = None) -> int:
@@ -58,23 +64,28 @@ _BY_MODULE: dict[str, dict[str, Any]] = {
 def install() -> None:
     """Make `torch.cuda` the simulated device's module."""
     for module in public_modules():
-        if module.__name__.startswith(HARMLESS_MODULES):
-            continue
-        simulated = _BY_MODULE.get(module.__name__, {})
-        for name in [*public_names(module), *private.DRIVER_CALLS.get(module.__name__, ())]:
-            if name not in simulated and name not in HARMLESS:
-                setattr(
-                    module, name, patching.refusal(f"{module.__name__}.{name}", getattr(module, name, None))
-                )
-        vars(module).update(simulated)
-    private.replace_bindings(
-        cuda_clearCublasWorkspaces=lambda: None,
-        cuda_getCurrentRawStream=lambda device: streams.current_stream(device).cuda_stream,
-        cuda_jiterator_compile_and_launch_kernel=patching.refusal("custom CUDA kernels (jiterator)"),
-        host_emptyCache=memory.host_empty_cache,
+        if not module.__name__.startswith(HARMLESS_MODULES):
+            _replace_contents(module)
+    _patches.replace("torch._C._cuda_clearCublasWorkspaces", lambda: None)
+    _patches.replace(
+        "torch._C._cuda_getCurrentRawStream", lambda device: streams.current_stream(device).cuda_stream
     )
-    # On a CUDA build, cuDNN would claim our tensors and call the driver.
-    torch.backends.cudnn.is_acceptable = lambda tensor: False
+    _patches.replace(
+        "torch._C._cuda_jiterator_compile_and_launch_kernel",
+        refusals.refusal("custom CUDA kernels (jiterator)"),
+    )
+    _patches.replace("torch._C._host_emptyCache", memory.host_empty_cache)
+    _patches.replace("torch.backends.cudnn.is_acceptable", lambda tensor: False)
+
+
+def _replace_contents(module: ModuleType) -> None:
+    simulated = _BY_MODULE.get(module.__name__, {})
+    for name in [*public_names(module), *_REFUSED_PRIVATE_NAMES.get(module.__name__, ())]:
+        if name not in simulated and name not in HARMLESS:
+            target = f"{module.__name__}.{name}"
+            _patches.replace(target, refusals.refusal(target, getattr(module, name, None)))
+    for name, replacement in simulated.items():
+        _patches.replace(f"{module.__name__}.{name}", replacement)
 
 
 def hide() -> None:
@@ -83,10 +94,10 @@ def hide() -> None:
     def unavailable() -> NoReturn:
         raise RuntimeError("there is no simulated CUDA device: this process spells the device 'npu'")
 
-    torch.cuda.is_available = lambda: False
-    torch.cuda.device_count = lambda: 0
-    torch.backends.cuda.is_built = lambda: False
-    private.replace_bindings(cuda_init=unavailable)
+    _patches.replace("torch.cuda.is_available", lambda: False)
+    _patches.replace("torch.cuda.device_count", lambda: 0)
+    _patches.replace("torch.backends.cuda.is_built", lambda: False)
+    _patches.replace("torch._C._cuda_init", unavailable)
 
 
 def public_modules() -> Iterator[ModuleType]:

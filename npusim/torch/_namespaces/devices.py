@@ -10,6 +10,7 @@ import torch
 
 from npurt import current_runtime
 from npusim._simulation import streams
+from npusim._simulation.devices import DeviceContext
 from npusim._simulation.devices import current_device as current_device
 from npusim._simulation.devices import device_count as device_count
 from npusim._simulation.devices import is_available as is_available
@@ -64,19 +65,14 @@ def exchange_device(device: int) -> int:
     return previous
 
 
-class device:
+class device(DeviceContext):
     """Makes a device current within a `with` block. None or a negative index changes nothing."""
 
     def __init__(self, device: Any) -> None:
         self.idx = -1 if isinstance(device, int) and device < 0 else index(device)
-        self.prev_idx = -1
 
-    def __enter__(self) -> None:
-        self.prev_idx = exchange_device(self.idx)
-
-    def __exit__(self, type: object, value: object, traceback: object) -> None:
-        if self.idx >= 0:
-            set_device(self.prev_idx)
+    def _device_to_enter(self) -> int | None:
+        return None if self.idx < 0 else self.idx
 
 
 class device_of(device):

@@ -10,8 +10,10 @@ import torch
 from torch.overrides import handle_torch_function
 
 from npurt import current_runtime
+from npusim import _patches
 from npusim.torch._backend import pinned, storage
-from npusim.torch._namespaces import devices, host_operators, patching, private
+from npusim.torch._compat import private
+from npusim.torch._namespaces import devices, host_operators
 
 Factory = Callable[..., torch.Tensor]
 
@@ -26,34 +28,43 @@ _UNFILLED_METHODS = "new_empty new_empty_strided"
 _FROM_DATA = "as_tensor asarray tensor"
 _ALIASING = "from_dlpack from_numpy frombuffer"
 
-# Offloading buffers are as large as the model, while a small pinned tensor may be read by the host alone.
+# In a simulation without data, a larger pinned tensor is not filled, since it may be as large as the model.
+# A smaller one keeps its values, since the host may compute with them.
 _LARGEST_FILL_WITHOUT_DATA = 1 << 20
 
 
 def install() -> None:
-    groups: list[tuple[Any, str, Callable[[Factory], Factory]]] = [
-        (torch, _FILLED, _filled),
-        (torch.fft, "fftfreq rfftfreq", _filled),
-        (torch, _UNFILLED, _unfilled),
-        (torch.Tensor, _FILLED_METHODS, _filled),
-        (torch.Tensor, _UNFILLED_METHODS, _unfilled),
-        (torch, _FROM_DATA, _from_data),
-        (torch, _ALIASING, _aliasing),
-        (torch.utils.dlpack, "from_dlpack", _aliasing),
-    ]
-    for owner, names, wrap in groups:
-        for name in names.split():
-            factory = wrap(getattr(owner, name))
-            if owner is not torch.Tensor and wrap is not _aliasing:
-                factory = _overridable(factory, by_subclass=name.endswith("_like"))
-            patching.replace_builtin(owner, name, factory)
-    for name in ("new", "new_tensor"):
-        patching.wrap(torch.Tensor, name)(_new)
-    private.replace_legacy_type_check(_of_its_type)
+    _replace_functions("torch", _FILLED, _filled)
+    _replace_functions("torch.fft", "fftfreq rfftfreq", _filled)
+    _replace_functions("torch", _UNFILLED, _unfilled)
+    _replace_functions("torch", _FROM_DATA, _from_data)
+    _replace("torch.Tensor", _FILLED_METHODS, _filled)
+    _replace("torch.Tensor", _UNFILLED_METHODS, _unfilled)
+    _replace("torch", _ALIASING, _aliasing)
+    _replace("torch.utils.dlpack", "from_dlpack", _aliasing)
+    _patches.wrap("torch.Tensor.new")(_new)
+    _patches.wrap("torch.Tensor.new_tensor")(_new)
+    _patches.wrap("torch.FloatTensor.__class__.__instancecheck__")(_has_legacy_type)
 
 
-def _of_its_type(value: Any) -> Any:
-    """The legacy constructors and types tell a tensor's device from its dispatch keys, and do not know ours."""
+def _replace(owner: str, names: str, adapt: Callable[[Factory], Factory]) -> None:
+    for name in names.split():
+        target = f"{owner}.{name}"
+        _patches.replace_function(target, adapt(_patches.current(target)))
+
+
+def _replace_functions(module: str, names: str, adapt: Callable[[Factory], Factory]) -> None:
+    """As `_replace`, for the functions that a `__torch_function__` can override."""
+    _replace(module, names, lambda original: _overridable(adapt(original), original.__name__))
+
+
+def _has_legacy_type(original: Callable[..., bool], kind: type, value: object) -> bool:
+    """`isinstance(value, torch.FloatTensor)`, and the same for the other legacy types."""
+    return original(kind, _without_watch_key(value))
+
+
+def _without_watch_key(value: Any) -> Any:
+    """For a watched tensor, a plain one of the same dtype. The legacy types do not know the watch key."""
     if isinstance(value, torch.Tensor) and pinned.is_watched(value):
         return torch.empty(0, dtype=value.dtype, device="cpu")
     return value
@@ -62,19 +73,20 @@ def _of_its_type(value: Any) -> Any:
 def _new(original: Factory, like: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     if args and _is_pinned_array(args[0]):
         host_operators.touch(torch.from_numpy(args[0]), False, original.__name__)
-    return original(_of_its_type(like), *args, **kwargs)
+    return original(_without_watch_key(like), *args, **kwargs)
 
 
 def _is_pinned_array(data: object) -> bool:
     return isinstance(data, np.ndarray) and pinned.holds_array(data)
 
 
-def _overridable(inner: Factory, by_subclass: bool) -> Factory:
-    """Modes and subclasses look for the function that they know by name, which is the wrapper."""
+def _overridable(inner: Factory, name: str) -> Factory:
+    """Hand the replacement itself to a `__torch_function__`, which compares it with `torch.<name>`."""
+    takes_tensor = name.endswith("_like")
 
     def factory(*args: Any, **kwargs: Any) -> torch.Tensor:
-        first = args[0] if by_subclass and args else None
-        if private.has_torch_function(first) or private.has_function_mode():
+        first = args[0] if takes_tensor and args else None
+        if private.has_torch_function(first) or private.torch_function_mode_is_on():
             handled: torch.Tensor = handle_torch_function(factory, (first,), *args, **kwargs)
             return handled
         return inner(*args, **kwargs)
@@ -82,7 +94,9 @@ def _overridable(inner: Factory, by_subclass: bool) -> Factory:
     return factory
 
 
-def _placing(original: Factory, make_pinned: Callable[..., torch.Tensor]) -> Factory:
+def _with_device_and_pinning(original: Factory, make_pinned: Callable[..., torch.Tensor]) -> Factory:
+    """Give the `device` argument its index, and call `make_pinned` for `pin_memory=True`."""
+
     def factory(*args: Any, **kwargs: Any) -> torch.Tensor:
         if kwargs:
             if "device" in kwargs:
@@ -99,24 +113,24 @@ def _placing(original: Factory, make_pinned: Callable[..., torch.Tensor]) -> Fac
 def _filled(original: Factory) -> Factory:
     def make_pinned(*args: Any, **kwargs: Any) -> torch.Tensor:
         if not current_runtime().data:
-            shape = _on_meta(original, args, kwargs)
-            if shape.nbytes > _LARGEST_FILL_WITHOUT_DATA:
-                result = pinned.empty(shape.shape, shape.stride(), shape.dtype)
+            wanted = _on_meta(original, args, kwargs)
+            if wanted.nbytes > _LARGEST_FILL_WITHOUT_DATA:
+                result = pinned.empty(wanted.shape, wanted.stride(), wanted.dtype)
                 pinned.lose_values(result)
                 return result
         return pinned.copy_of(original(*args, **kwargs))
 
-    return _placing(original, make_pinned)
+    return _with_device_and_pinning(original, make_pinned)
 
 
 def _unfilled(original: Factory) -> Factory:
     """Nothing is written: a recycled block keeps its last owner's bytes, and a huge one costs no memory."""
 
     def make_pinned(*args: Any, **kwargs: Any) -> torch.Tensor:
-        shape = _on_meta(original, args, kwargs)
-        return pinned.empty(shape.shape, shape.stride(), shape.dtype)
+        wanted = _on_meta(original, args, kwargs)
+        return pinned.empty(wanted.shape, wanted.stride(), wanted.dtype)
 
-    return _placing(original, make_pinned)
+    return _with_device_and_pinning(original, make_pinned)
 
 
 def _on_meta(original: Factory, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -129,7 +143,9 @@ def _on_meta(original: Factory, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 def _from_data(original: Factory) -> Factory:
     """torch reads an array's memory directly, so one in pinned memory is handed over as a watched tensor."""
-    placed = _placing(original, lambda *args, **kwargs: pinned.copy_of(original(*args, **kwargs)))
+    placed = _with_device_and_pinning(
+        original, lambda *args, **kwargs: pinned.copy_of(original(*args, **kwargs))
+    )
     copies = original is torch.tensor
 
     def factory(*args: Any, **kwargs: Any) -> torch.Tensor:
@@ -149,7 +165,8 @@ def _aliasing(original: Factory) -> Factory:
         tensor = original(*args, **kwargs)
         if not devices.is_ours(tensor.device):
             return pinned.watch_if_pinned(tensor)
-        # Its address means something only in this simulation, which the tensor may outlive.
+        # Find the block behind its address now. The tensor may outlive this simulation, and in another one the
+        # address would mean nothing.
         storage.simulated(tensor.untyped_storage())
         return tensor
 

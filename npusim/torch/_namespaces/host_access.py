@@ -12,46 +12,35 @@ from typing import Any
 import torch
 
 from npurt import current_runtime
+from npusim import _patches
 from npusim.torch._backend import pinned
-from npusim.torch._compat import private as dispatcher
-from npusim.torch._namespaces import arrays, patching, private
+from npusim.torch._compat import kernels
+from npusim.torch._namespaces import arrays, storages
 from npusim.torch._namespaces.host_operators import read_values, require_values, touch, watch
 
 
 def install() -> None:
-    private.register_watch_kernel(watch)
-    private.register_pinning_kernels(pin=_pin_memory, is_pinned=_is_pinned)
-    patching.wrap(torch.Tensor, "tolist")(partial(_read, "tolist"))
-    patching.wrap(torch.Tensor, "__reduce_ex__")(partial(_read, "pickling"))
-    patching.wrap(torch.Tensor, "__deepcopy__")(_deepcopy)
-    patching.wrap(torch.Tensor, "numpy")(_numpy)
-    # numpy drops the watch from what this returns. Its functions that may only take a view are in `arrays`.
-    patching.wrap(torch.Tensor, "__array__")(partial(_read, "conversion to an array"))
-    patching.wrap(torch.Tensor, "set_")(_set)
+    kernels.register_watch_kernel(watch)
+    kernels.register_pinning_kernels(pin=_pin_memory, is_pinned=_is_pinned)
+    _patches.wrap("torch.Tensor.tolist")(partial(_read, "tolist"))
+    _patches.wrap("torch.Tensor.__reduce_ex__")(partial(_read, "pickling"))
+    _patches.wrap("torch.Tensor.__deepcopy__")(_deepcopy)
+    _patches.wrap("torch.Tensor.numpy")(_numpy)
+    # numpy makes a plain array of what this returns, and later reads of that are not seen. So this counts as
+    # the read. The functions of numpy that may take only a view are patched in `arrays`.
+    _patches.wrap("torch.Tensor.__array__")(partial(_read, "conversion to an array"))
+    _patches.wrap("torch.Tensor.set_")(_set)
     for name in ("apply_", "map_", "map2_"):
-        patching.wrap(torch.Tensor, name)(partial(_apply, name))
-    patching.wrap(torch.UntypedStorage, "__iter__")(partial(_use_storage, False, "iteration"))
-    patching.wrap(torch.UntypedStorage, "fill_")(partial(_use_storage, True, "fill_"))
-    patching.wrap(torch.UntypedStorage, "copy_")(_copy_storage)
-    patching.wrap(torch.UntypedStorage, "resize_")(_resize_storage)
+        _patches.wrap(f"torch.Tensor.{name}")(partial(_apply, name))
+    _patches.wrap("torch.UntypedStorage.__iter__")(_iterate_storage)
+    _patches.wrap("torch.UntypedStorage.fill_")(_fill_storage)
+    _patches.wrap("torch.UntypedStorage.copy_")(_copy_storage)
 
 
-def touch_storage(held: torch.UntypedStorage, write: bool, name: str) -> None:
+def touch_storage(held: torch.UntypedStorage, name: str, *, write: bool) -> None:
+    """The host is about to read or write all of a storage, which may be in pinned memory."""
     if pinned.holds(held):
-        touch(_bytes_of(held), write, name)
-
-
-def _resize_storage(original: Callable[..., Any], held: torch.UntypedStorage, nbytes: int) -> Any:
-    if not hasattr(held, "pinned_block"):
-        return original(held, nbytes)
-    moved = pinned.new_storage(nbytes)
-    kept = min(nbytes, held.nbytes())
-    _bytes_of(moved)[:kept] = _bytes_of(held)[:kept]
-    # PyTorch swaps the memory of two storages only if their sizes are equal or one is empty.
-    dispatcher.swap_memory(held, torch.UntypedStorage(0))
-    dispatcher.swap_memory(held, moved)
-    held.pinned_block = moved.pinned_block  # type: ignore[attr-defined]
-    return held
+        touch(storages.bytes_of(held), write, name)
 
 
 def _pin_memory(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
@@ -77,9 +66,14 @@ def _apply(name: str, original: Callable[..., Any], tensor: torch.Tensor, *args:
     return original(tensor, *args)
 
 
-def _use_storage(write: bool, name: str, original: Callable[..., Any], held: Any, *args: Any) -> Any:
-    touch_storage(held, write, name)
-    return original(held, *args)
+def _iterate_storage(original: Callable[..., Any], held: torch.UntypedStorage) -> Any:
+    touch_storage(held, "iteration", write=False)
+    return original(held)
+
+
+def _fill_storage(original: Callable[..., Any], held: torch.UntypedStorage, value: int) -> Any:
+    touch_storage(held, "fill_", write=True)
+    return original(held, value)
 
 
 def _deepcopy(original: Callable[..., Any], tensor: torch.Tensor, memo: dict[Any, Any]) -> Any:
@@ -103,10 +97,6 @@ def _set(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwarg
 
 def _copy_storage(original: Callable[..., Any], target: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(source, torch.UntypedStorage) and target.device.type == source.device.type == "cpu":
-        touch_storage(source, False, "copy_")
-        touch_storage(target, True, "copy_")
+        touch_storage(source, "copy_", write=False)
+        touch_storage(target, "copy_", write=True)
     return original(target, source, *args, **kwargs)
-
-
-def _bytes_of(held: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(held)

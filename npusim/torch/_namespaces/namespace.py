@@ -6,7 +6,7 @@ from typing import Any
 
 from npusim import memory
 from npusim._simulation import streams as native_streams
-from npusim.torch._namespaces import devices, legacy_types, private, random, streams, sync_debug
+from npusim.torch._namespaces import devices, legacy_types, random, streams, sync_debug
 
 
 def pick(module: object, names: str) -> dict[str, Any]:
@@ -23,6 +23,20 @@ RANDOM = pick(
     "set_rng_state_all",
 )
 STREAMS = pick(streams, "Event ExternalStream Stream")
+# The private names that the rest of torch, and many test suites, look for in a device's module.
+_PRIVATE = {
+    "_initialized": True,
+    "_is_in_bad_fork": lambda: False,
+    "_lazy_init": lambda: None,
+    "_lazy_call": lambda call, **kwargs: call(),
+    "_exchange_device": devices.exchange_device,
+    # Dynamo tells this from `_exchange_device` by identity, so it must be another function.
+    "_maybe_exchange_device": lambda device: devices.exchange_device(device),
+    "_sleep": streams.sleep,
+    "_get_generator": random.generator,
+    "_get_rng_state_offset": lambda device=None: random.generator(device).get_offset(),
+    "_set_rng_state_offset": lambda offset, device=None: random.generator(device).set_offset(offset),
+}
 TOP_LEVEL = {
     **MEMORY,
     **RANDOM,
@@ -37,6 +51,6 @@ TOP_LEVEL = {
     **pick(streams, "current_stream default_stream is_current_stream_capturing set_stream"),
     **pick(native_streams, "StreamContext stream synchronize"),
     **pick(sync_debug, "get_sync_debug_mode set_sync_debug_mode"),
-    **private.device_module_internals(streams.sleep, devices.exchange_device, random.generator),
+    **_PRIVATE,
     "default_generators": random.default_generators,
 }

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 
 from npurt import current_runtime
+from npusim import _patches
 from npusim._support import npu_options
 from npusim._tensors import copying
 from npusim.formats import Format
 from npusim.torch._backend import storage, transfers
-from npusim.torch._namespaces import cuda, devices, namespace, nvtx, patching, private, tensors
+from npusim.torch._compat import private
+from npusim.torch._namespaces import cuda, devices, namespace, nvtx, refusals, tensors
 
 _REFUSED_IN_NPU = """
     ExternalEvent MemPool NPUGraph NPUPluggableAllocator SyncLaunchStream
@@ -31,7 +33,7 @@ _REFUSED_IN_NPU = """
 
 def fill(torch_npu: ModuleType) -> None:
     """Give the stand-in package its contents, and torch its `npu` module."""
-    refused = {name: patching.refusal(f"torch.npu.{name}") for name in _REFUSED_IN_NPU.split()}
+    refused = {name: refusals.refusal(f"torch.npu.{name}") for name in _REFUSED_IN_NPU.split()}
     top_level = {**refused, **namespace.TOP_LEVEL, **_settings()}
     npu = _submodule(torch_npu, "npu", top_level)
     _submodule(npu, "memory", namespace.MEMORY)
@@ -94,7 +96,7 @@ def npu_dtype_cast(
     self: torch.Tensor, dtype: torch.dtype | int, input_dtype: int | None = None
 ) -> torch.Tensor:
     if input_dtype is not None or not isinstance(dtype, torch.dtype):
-        patching.refuse(
+        refusals.refuse(
             "torch_npu.npu_dtype_cast with a type that torch lacks (npusim.npu_dtype_cast has them)"
         )
     return self.to(self.device, dtype)
@@ -115,10 +117,14 @@ def take_over_cuda() -> None:
     devices.accept("cuda")
     cuda.install()
     tensors.add_methods("cuda")
-    private.translate_locations(_as_npu)
-    for kind, argument in ((torch.autocast, "device_type"), (torch.amp.GradScaler, "device")):
-        patching.wrap(kind, "__init__")(partial(_with_npu, argument))
-    patching.wrap(torch.Generator, "__new__")(partial(_with_npu, "device"))
+    _patches.wrap("torch.serialization.default_restore_location")(_restore_on_npu)
+    _patches.wrap("torch.autocast.__init__")(partial(_with_npu, "device_type"))
+    _patches.wrap("torch.amp.GradScaler.__init__")(partial(_with_npu, "device"))
+    _patches.wrap("torch.Generator.__new__")(partial(_with_npu, "device"))
+
+
+def _restore_on_npu(original: Callable[..., Any], held: torch.UntypedStorage, location: str) -> Any:
+    return original(held, _as_npu(location))
 
 
 def _as_npu(device: Any) -> Any:
@@ -157,7 +163,7 @@ def _settings() -> dict[str, Any]:
 
 def _set_compile_mode(jit_compile: bool = False) -> None:
     if jit_compile:
-        patching.refuse("torch.npu.set_compile_mode(jit_compile=True)")
+        refusals.refuse("torch.npu.set_compile_mode(jit_compile=True)")
 
 
 class _Mstx:
@@ -194,7 +200,7 @@ def _amp() -> dict[str, Any]:
             enabled: bool = True,
         ) -> None:
             if not dynamic:
-                patching.refuse("torch.npu.amp.GradScaler(dynamic=False)")
+                refusals.refuse("torch.npu.amp.GradScaler(dynamic=False)")
             super().__init__("npu", init_scale, growth_factor, backoff_factor, growth_interval, enabled)
 
     return {
@@ -217,4 +223,4 @@ def _refused_attribute(module: str, prefixes: str | tuple[str, ...], name: str) 
     """torch_npu has hundreds of operators of its own, and libraries import some that they never call."""
     if name.startswith("__") or not name.startswith(prefixes):
         raise AttributeError(f"module {module!r} has no attribute {name!r} in npusim")
-    return patching.refusal(f"{module}.{name}")
+    return refusals.refusal(f"{module}.{name}")

@@ -6,7 +6,7 @@ import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from npurt import Runtime, current_runtime
 
@@ -16,23 +16,28 @@ class _Nesting(threading.local):
         self.ids: list[int] = []
 
 
+class _Range(NamedTuple):
+    runtime: Runtime
+    name: str
+    start: int
+
+
 _nesting = _Nesting()
 _ids = itertools.count(1)
-_open: dict[int, tuple[Runtime, str, int]] = {}
+_open: dict[int, _Range] = {}
 
 
 def range_start(msg: str) -> int:
     if not isinstance(msg, str):
         raise TypeError(f"the name of a range must be a string, not {type(msg).__name__}")
     runtime, range_id = current_runtime(), next(_ids)
-    _open[range_id] = runtime, msg, runtime.host.now
+    _open[range_id] = _Range(runtime, msg, runtime.host.now)
     return range_id
 
 
 def range_end(range_id: int) -> None:
     if started := _open.pop(range_id, None):
-        runtime, name, start = started
-        runtime.host_work.annotate(name, start)
+        started.runtime.host_work.annotate(started.name, started.start)
 
 
 def range_push(msg: str) -> int:

@@ -7,22 +7,19 @@ from typing import Any
 
 import torch
 
+from npusim import _patches
 from npusim._simulation.streams import StreamContext
 from npusim.torch._backend import storage
-from npusim.torch._namespaces import patching, private
+from npusim.torch._namespaces import refusals
 
 
 def install() -> None:
-    private.replace_bindings(
-        broadcast=_broadcast,
-        broadcast_coalesced=_broadcast_coalesced,
-        scatter=_scatter,
-        gather=_gather,
-        **{
-            f"{name}_out": patching.refusal(f"comm.{name} with out=")
-            for name in ("broadcast", "scatter", "gather")
-        },
-    )
+    _patches.replace("torch._C._broadcast", _broadcast)
+    _patches.replace("torch._C._broadcast_coalesced", _broadcast_coalesced)
+    _patches.replace("torch._C._scatter", _scatter)
+    _patches.replace("torch._C._gather", _gather)
+    for name in ("broadcast", "scatter", "gather"):
+        _patches.replace(f"torch._C._{name}_out", refusals.refusal(f"comm.{name} with out="))
 
 
 def _broadcast(tensor: torch.Tensor, indices: Sequence[int]) -> list[torch.Tensor]:

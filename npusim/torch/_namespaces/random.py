@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from npurt import MAX_DEVICES, WaitCause, current_runtime
+from npusim import _patches
 from npusim.torch._backend.generators import DeviceGenerator, default_generator
 from npusim.torch._namespaces import devices
 
@@ -66,10 +67,14 @@ def initial_seed() -> int:
     return generator().initial_seed()
 
 
-def truncated_normal(
+def install() -> None:
+    _patches.wrap("torch.nn.init._no_grad_trunc_normal_")(_truncated_normal)
+
+
+def _truncated_normal(
     original: Callable[..., torch.Tensor], tensor: torch.Tensor, *args: Any, **kwargs: Any
 ) -> torch.Tensor:
-    """torch draws again until no value is out of bounds. Without data, the first draw is taken to do."""
+    """torch draws again until no value is out of bounds. Without data that cannot be tested, so this draws once."""
     runtime = current_runtime()
     if runtime.data or not devices.is_ours(tensor.device):
         return original(tensor, *args, **kwargs)

@@ -11,14 +11,15 @@ import npurt
 from npurt import NO_ENGINE, Command, Op, current_runtime, here
 from npusim._simulation import streams
 from npusim.torch._backend import storage
-from npusim.torch._namespaces import devices, private
+from npusim.torch._compat import private
+from npusim.torch._namespaces import devices
 
 
-class Stream(streams.Stream, private.BuiltinStream):  # type: ignore[misc, override]
+class Stream(streams.Stream, private.BuiltinStream):  # type: ignore[misc]
     """`torch.cuda.Stream`, `torch.npu.Stream` and `torch.Stream`. C++ reads its ids from the second base."""
 
     def __new__(cls, device: Any = None, priority: int = 0, **kwargs: int) -> Any:
-        if _is_elsewhere(device):
+        if _is_not_simulated(device):
             return private.BuiltinStream(device, priority=priority)
         if kwargs:
             return cls.of(
@@ -75,14 +76,14 @@ class ExternalStream(Stream):
         return cls.of(stream)
 
     def __init__(self, stream_ptr: int, device: Any = None, **kwargs: int) -> None:
-        """As for `Stream`."""
+        """`__new__` has done it all."""
 
 
 class AnyEvent(streams.Event):
     """`torch.Event`, which takes the device first."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        if cls is AnyEvent and _is_elsewhere(args[0] if args else kwargs.get("device")):
+        if cls is AnyEvent and _is_not_simulated(args[0] if args else kwargs.get("device")):
             return private.BuiltinEvent(*args, **kwargs)
         return super().__new__(cls)
 
@@ -147,5 +148,5 @@ def sleep(cycles: int) -> None:
     runtime.issuer.issue(Command(op, here()), runtime.host.current_stream())
 
 
-def _is_elsewhere(device: Any) -> bool:
+def _is_not_simulated(device: Any) -> bool:
     return isinstance(device, str | torch.device) and not devices.is_ours(torch.device(device))

@@ -22,8 +22,8 @@ class _SyncDebug(Instrument):
 
 
 def get_sync_debug_mode() -> int:
-    watcher = current_runtime().instruments.find(_SyncDebug)
-    return 0 if watcher is None else watcher.mode
+    sync_debug = current_runtime().instruments.find(_SyncDebug)
+    return 0 if sync_debug is None else sync_debug.mode
 
 
 def set_sync_debug_mode(debug_mode: int | str) -> None:
@@ -31,7 +31,8 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
     if mode not in range(len(_MODES)):
         raise RuntimeError("invalid value of debug_mode, expected one of `default`, `warn`, `error`")
     instruments = current_runtime().instruments
-    watcher = instruments.find(_SyncDebug)
-    if watcher is None:
-        instruments.add(watcher := _SyncDebug())
-    watcher.mode = int(mode)
+    sync_debug = instruments.find(_SyncDebug)
+    if sync_debug is None:
+        sync_debug = _SyncDebug()
+        instruments.add(sync_debug)
+    sync_debug.mode = int(mode)

@@ -11,8 +11,10 @@ from torch.utils.backend_registration import generate_methods_for_privateuse1_ba
 from torch.utils.dlpack import DLDeviceType
 
 from npurt import current_runtime
+from npusim import _patches
 from npusim.torch._backend import storage
-from npusim.torch._namespaces import devices, legacy_types, patching, private, streams
+from npusim.torch._compat import private
+from npusim.torch._namespaces import devices, legacy_types, streams
 
 _NUMBERS = (int, float, complex, np.integer)
 
@@ -20,10 +22,10 @@ _NUMBERS = (int, float, complex, np.integer)
 def install(spelling: str) -> None:
     _resolve_devices_in_to()
     _assign_numbers_from_the_host()
-    patching.wrap(torch.Tensor, "__dlpack_device__")(_dlpack_device)
-    patching.wrap(torch.Tensor, "type")(_type)
-    patching.wrap(torch.Tensor, "record_stream")(_record_stream)
-    patching.wrap(torch, "set_default_tensor_type")(_set_default_tensor_type)
+    _patches.wrap("torch.Tensor.__dlpack_device__")(_dlpack_device)
+    _patches.wrap("torch.Tensor.type")(_type)
+    _patches.wrap("torch.Tensor.record_stream")(_record_stream)
+    _patches.wrap("torch.set_default_tensor_type")(_set_default_tensor_type)
     if spelling == "npu":
         generate_methods_for_privateuse1_backend(for_storage=True)
     add_methods(spelling)
@@ -41,8 +43,8 @@ def add_methods(spelling: str) -> None:
         target = storage.device(devices.index(device))
         return self.to(target, non_blocking=non_blocking, memory_format=memory_format)
 
-    patching.replace_builtin(torch.Tensor, spelling, move)
-    setattr(torch.Tensor, f"is_{spelling}", property(lambda self: devices.is_ours(self.device)))
+    _patches.replace_function(f"torch.Tensor.{spelling}", move)
+    _patches.replace(f"torch.Tensor.is_{spelling}", property(lambda self: devices.is_ours(self.device)))
 
 
 def _resolve_devices_in_to() -> None:
@@ -55,7 +57,7 @@ def _resolve_devices_in_to() -> None:
             kwargs["device"] = devices.resolve(kwargs["device"])
         return original(self, *args, **kwargs)
 
-    patching.replace_builtin(torch.Tensor, "to", to)
+    _patches.replace_function("torch.Tensor.to", to)
 
 
 def _assign_numbers_from_the_host() -> None:
@@ -73,7 +75,7 @@ def _assign_numbers_from_the_host() -> None:
             value = scalar_tensor(value, dtype=self.dtype, device="cpu")
         original(self, index, value)
 
-    patching.replace_builtin(torch.Tensor, "__setitem__", __setitem__)
+    _patches.replace_function("torch.Tensor.__setitem__", __setitem__)
 
 
 def _dlpack_device(original: Callable[..., Any], tensor: torch.Tensor) -> Any:

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from npusim.torch._namespaces import private
+from npusim.torch._compat import kernels, private
 
 # The modules whose frames lie between the program's call and its operator.
-_WATCHERS = (f"{__package__}.host_operators", private.__name__)
+_WATCHERS = (f"{__package__}.host_operators", kernels.__name__)
 _ONE_LINE_CALL = (lambda function, args, kwargs: function(*args, **kwargs)).__code__
 
 
@@ -36,7 +36,11 @@ def untraced(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def call_for_program(builtin: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The tracer takes a node's line from the innermost frame, so it gets one that stands at the program's."""
+    """Call an operator so that the tracer records the program's line for it, and not one of ours.
+
+    The tracer takes the line from the innermost Python frame. So the call is made from a function whose code
+    claims the file and line of the program's frame.
+    """
     if private.tracing_state() is None:
         return builtin(*args, **kwargs)
     frame = sys._getframe(1)

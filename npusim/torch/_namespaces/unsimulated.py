@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from npurt import current_runtime
+from npusim import _patches
 from npusim._simulation.streams import synchronize
 from npusim._support.warning import warn
-from npusim.torch._compat import importing
-from npusim.torch._namespaces import devices, patching, private
+from npusim.torch._compat import importing, kernels
+from npusim.torch._namespaces import devices, refusals
 
 
 def install() -> None:
     _refuse_raw_pointers()
-    private.guard_inductor(_refuse_inductor)
     importing.after_import("torch.utils.cpp_extension", _refuse_cuda_extensions)
     importing.after_import("triton.runtime.jit", _refuse_triton_kernels)
     # Otherwise `from_pretrained` in transformers downloads compiled kernels for any model on a device.
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     _profile_the_host_only()
     if torch.distributed.is_available():
-        private.refuse_collectives(lambda name: patching.refusal(f"collectives ({name})"))
-        for module in (torch.distributed, torch.distributed.distributed_c10d):
-            patching.wrap(module, "init_process_group")(_init_process_group)
+        kernels.refuse_collectives(lambda name: refusals.refusal(f"collectives ({name})"))
+        _patches.wrap("torch.distributed.init_process_group")(_init_process_group)
+        _patches.wrap("torch.distributed.distributed_c10d.init_process_group")(_init_process_group)
 
 
 def _refuse_raw_pointers() -> None:
@@ -35,17 +34,16 @@ def _refuse_raw_pointers() -> None:
 
     def cuda_array_interface(tensor: torch.Tensor) -> Any:
         if devices.is_ours(tensor.device):
-            patching.refuse("Tensor.__cuda_array_interface__ (kernels of CuPy or Numba)")
+            refusals.refuse("Tensor.__cuda_array_interface__ (kernels of CuPy or Numba)")
         raise AttributeError("Can't get __cuda_array_interface__ on a non-CUDA tensor")
 
-    torch.Tensor.__cuda_array_interface__ = property(cuda_array_interface)  # type: ignore[assignment]
+    _patches.replace("torch.Tensor.__cuda_array_interface__", property(cuda_array_interface))
 
 
 def _profile_the_host_only() -> None:
     """torch's profiler would ask the driver. It is not worth a failed run, so it is only noted as refused."""
-    profile = torch.autograd.profiler.profile
 
-    @patching.wrap(profile, "__init__")
+    @_patches.wrap("torch.autograd.profiler.profile.__init__")
     def start(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> None:
         self.waits_for_device = bool(kwargs.pop("use_device", None) or kwargs.pop("use_cuda", False))
         if self.waits_for_device:
@@ -54,38 +52,28 @@ def _profile_the_host_only() -> None:
             kwargs["use_cpu"] = True
         original(self, *args, **kwargs)
 
-    @patching.wrap(profile, "__exit__")
+    @_patches.wrap("torch.autograd.profiler.profile.__exit__")
     def stop(original: Callable[..., Any], self: Any, *exception: Any) -> Any:
         if self.enabled and self.waits_for_device:
             synchronize()
         return original(self, *exception)
 
 
-def _refuse_inductor(inputs: list[Any]) -> Callable[..., Any] | None:
-    """The compiled graph refuses when it runs, since dynamo would wrap or swallow a compiler's error."""
-    if not any(isinstance(value, torch.Tensor) and devices.is_ours(value.device) for value in inputs):
-        return None
-    name = "torch.compile with inductor (use backend='eager', or set TORCHDYNAMO_DISABLE=1)"
-    return lambda *args: patching.refuse(name)
-
-
 def _init_process_group(original: Callable[..., Any], backend: Any = None, *args: Any, **kwargs: Any) -> Any:
     if backend is None or any(name in str(backend).lower() for name in ("nccl", "hccl")):
-        patching.refuse(f"collectives (init_process_group with the {backend or 'default'} backend)")
+        refusals.refuse(f"collectives (init_process_group with the {backend or 'default'} backend)")
     return original(backend, *args, **kwargs)
 
 
 def _refuse_cuda_extensions() -> None:
-    module = sys.modules["torch.utils.cpp_extension"]
-
-    @patching.wrap(module, "load")
+    @_patches.wrap("torch.utils.cpp_extension.load")
     def load(original: Callable[..., Any], name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
         files = [sources] if isinstance(sources, str) else sources
         if kwargs.get("with_cuda") or any(str(file).endswith((".cu", ".cuh")) for file in files):
-            patching.refuse(f"custom CUDA kernels (the extension {name!r})")
+            refusals.refuse(f"custom CUDA kernels (the extension {name!r})")
         return original(name, sources, *args, **kwargs)
 
-    @patching.wrap(module, "load_inline")
+    @_patches.wrap("torch.utils.cpp_extension.load_inline")
     def load_inline(
         original: Callable[..., Any],
         name: str,
@@ -95,11 +83,10 @@ def _refuse_cuda_extensions() -> None:
         **kwargs: Any,
     ) -> Any:
         if cuda_sources or kwargs.get("with_cuda"):
-            patching.refuse(f"custom CUDA kernels (the extension {name!r})")
+            refusals.refuse(f"custom CUDA kernels (the extension {name!r})")
         return original(name, cpp_sources, cuda_sources, *args, **kwargs)
 
 
 def _refuse_triton_kernels() -> None:
-    sys.modules["triton.runtime.jit"].KernelInterface.__getitem__ = lambda kernel, grid: patching.refuse(
-        "custom CUDA kernels (a Triton kernel)"
-    )
+    refusal = refusals.refusal("custom CUDA kernels (a Triton kernel)")
+    _patches.replace("triton.runtime.jit.KernelInterface.__getitem__", refusal)

@@ -38,7 +38,7 @@ def gather(
             if memory is None or memory.runtime is not runtime or (allocation := memory.allocation) is None:
                 values.append(_unusual_tensor(value, signature, spans))
                 continue
-            key: tuple[Any, ...] = value.data_ptr(), value.size(), value.stride(), value.dtype
+            key: tuple[Any, ...] = private.data_ptr(value), value.size(), value.stride(), value.dtype
             if operator.sees_lazy_bits and (value.is_conj() or value.is_neg()):
                 key += value.is_conj(), value.is_neg()
             operand = allocation.mapping.cache.get(key)

@@ -1,0 +1,327 @@
+"""Every name in another library that npusim replaces, with the reason and the canary.
+
+A canary is a test of the library, not of npusim. It asserts the behaviour that a patch relies on, so that a
+new version which changes that behaviour fails a test that says what changed. Canaries are in the files
+tests/*/test_*canaries.py.
+
+Kernels and devices that npusim registers through PyTorch's extension points replace no name. They are in
+`npusim.torch._registration` and `npusim.torch._compat.kernels`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+
+@dataclass(frozen=True, kw_only=True)
+class Patch:
+    """Names that are replaced for one reason."""
+
+    #: Dotted names. A `*` stands for any public name; `_patches.applied()` lists those that it has matched.
+    targets: tuple[str, ...]
+    reason: str
+    #: The name of the test function.
+    canary: str
+    #: Whether some versions or builds of the library lack these names, which are then added.
+    may_be_absent: bool = False
+
+
+def _in(owner: str, names: str) -> tuple[str, ...]:
+    return tuple(f"{owner}.{name}" for name in names.split())
+
+
+PATCHES = (
+    # The device's module
+    Patch(
+        targets=("torch.cuda.*", "torch.cuda.*.*"),
+        reason="Every public function and class of torch.cuda and its submodules is simulated or refused, so "
+        "that none reaches a driver. Where the device is spelt 'npu', torch.cuda only reports no GPU, until "
+        "transfer_to_npu is imported.",
+        canary="test_torch_finds_a_devices_functions_in_its_module_at_each_call",
+        may_be_absent=True,
+    ),
+    Patch(
+        targets=(
+            *_in("torch.cuda", "_initialized _is_in_bad_fork _lazy_call _lazy_init _sleep _compile_kernel"),
+            *_in("torch.cuda", "_exchange_device _maybe_exchange_device"),
+            *_in("torch.cuda", "_get_generator _get_rng_state_offset _set_rng_state_offset"),
+            *_in("torch.cuda", "_dump_snapshot _record_memory_history _set_allocator_settings _snapshot"),
+            *_in("torch.cuda.memory", "_dump_snapshot _record_memory_history _set_allocator_settings"),
+            "torch.cuda.memory._snapshot",
+            *_in("torch.cuda.nvtx", "_device_range_end _device_range_start"),
+        ),
+        reason="Programs and the rest of torch call these private names, which need a driver.",
+        canary="test_torch_cuda_has_the_private_names_that_programs_call",
+        may_be_absent=True,
+    ),
+    Patch(
+        targets=(
+            *_in("torch._C", "_cuda_init _cuda_clearCublasWorkspaces _cuda_getCurrentRawStream"),
+            *_in("torch._C", "_cuda_jiterator_compile_and_launch_kernel _host_emptyCache"),
+        ),
+        reason="Libraries call these bindings directly. A CPU build lacks them; a CUDA build's call the driver.",
+        canary="test_the_cuda_bindings_are_declared",
+        may_be_absent=True,
+    ),
+    Patch(
+        targets=("torch.backends.cudnn.is_acceptable", "torch.backends.cuda.is_built"),
+        reason="They describe the build. On a CUDA build, callers would go on to use cuDNN or the driver.",
+        canary="test_the_backends_describe_the_build",
+    ),
+    Patch(
+        targets=(
+            *_in("torch._C", "_accelerator_getDeviceIndex _accelerator_setDeviceIndex"),
+            *_in("torch._C", "_accelerator_exchangeDevice _accelerator_maybeExchangeDevice"),
+            *_in("torch._C", "_accelerator_getDeviceCapability _accelerator_synchronizeDevice"),
+            *_in("torch._C", "_accelerator_getStream _accelerator_setStream"),
+            *_in("torch._C", "_accelerator_isAllocatorInitialized _accelerator_setAllocatorSettings"),
+            *_in("torch._C", "_accelerator_emptyCache _accelerator_emptyHostCache"),
+            *_in("torch._C", "_accelerator_getDeviceStats _accelerator_getMemoryInfo"),
+            *_in("torch._C", "_accelerator_resetAccumulatedStats _accelerator_resetPeakStats"),
+        ),
+        reason="torch.accelerator calls these. For a backend written in Python, their C++ knows one device, "
+        "one stream and no allocator.",
+        canary="test_we_replace_every_binding_of_torch_accelerator_that_holds_state",
+    ),
+    Patch(
+        targets=("torch._C._accelerator_getDefaultGenerator",),
+        reason="C++ has no generator for the device. This binding is new in torch 2.14.",
+        canary="test_we_replace_every_binding_of_torch_accelerator_that_holds_state",
+        may_be_absent=True,
+    ),
+    Patch(
+        targets=("torch.Stream", "torch.Event"),
+        reason="The built-in classes order nothing on a backend written in Python.",
+        canary="test_the_built_in_streams_of_a_python_backend_are_all_one",
+    ),
+    Patch(
+        targets=("torch.Generator",),
+        reason="The built-in class cannot make a generator for a backend written in Python.",
+        canary="test_the_built_in_generator_cannot_be_made_for_the_device",
+    ),
+    Patch(
+        targets=("torch.OutOfMemoryError", "torch.cuda.OutOfMemoryError"),
+        reason="Programs catch this class, and the runtime, which does not import torch, raises its own.",
+        canary="test_out_of_memory_is_one_runtime_error_under_two_names",
+    ),
+    # Tensors and storages on the device
+    Patch(
+        targets=(
+            *_in("torch", "arange eye full linspace logspace ones range scalar_tensor zeros"),
+            *_in("torch", "normal rand randint randn randperm tril_indices triu_indices"),
+            *_in("torch", "bartlett_window blackman_window hamming_window hann_window kaiser_window"),
+            *_in("torch", "full_like ones_like rand_like randint_like randn_like zeros_like"),
+            *_in("torch", "empty empty_like empty_permuted empty_strided as_tensor asarray tensor"),
+            *_in("torch.fft", "fftfreq rfftfreq"),
+            *_in("torch.Tensor", "new_empty new_empty_strided new_full new_ones new_tensor new_zeros"),
+        ),
+        reason="C++ has no pinned allocator for pin_memory=True, and takes a device with no index for device 0.",
+        canary="test_every_factory_that_the_default_device_reaches_is_wrapped_or_sparse",
+    ),
+    Patch(
+        targets=("torch.Tensor.to",),
+        reason="C++ takes a device with no index for device 0, not for the current one.",
+        canary="test_cpp_takes_device_0_to_be_current",
+    ),
+    Patch(
+        targets=_in("torch.Tensor", "cuda is_cuda npu is_npu"),
+        reason="The first two mean real CUDA. The last two, which torch generates, do not behave as they do.",
+        canary="test_the_built_in_is_cuda_means_real_cuda",
+    ),
+    Patch(
+        targets=("torch.Tensor.type", "torch.set_default_tensor_type"),
+        reason="They must take the simulated torch.cuda.FloatTensor and its kin.",
+        canary="test_the_legacy_cuda_types_mean_real_cuda",
+    ),
+    Patch(
+        targets=("torch.Tensor.__setitem__",),
+        reason="For real CUDA alone, C++ copies an assigned number from the host, which blocks.",
+        canary="test_an_assigned_number_is_made_on_the_device",
+    ),
+    Patch(
+        targets=("torch.Tensor.record_stream",),
+        reason="C++ reads the ids that a stream was made with, and it has new ones in another simulation.",
+        canary="test_cpp_reads_the_ids_of_our_streams",
+    ),
+    Patch(
+        targets=("torch.Tensor.__dlpack_device__",),
+        reason="torch's own does not know the device type 'npu'.",
+        canary="test_dlpack_does_not_know_the_npu",
+    ),
+    Patch(
+        targets=_in("torch.UntypedStorage", "__new__ new resize_"),
+        reason="C++ has no allocator for the device or for pinned memory, and crashes where it needs one.",
+        canary="test_a_storage_over_foreign_memory_cannot_be_resized",
+    ),
+    Patch(
+        targets=("torch.Tensor.data_ptr", "torch.Tensor.const_data_ptr", "torch.UntypedStorage.data_ptr"),
+        reason="A program that reads an address can tell when blocks were freed, so exploration must vary that.",
+        canary="test_a_typed_storage_asks_the_untyped_one_for_its_address",
+    ),
+    Patch(
+        targets=("torch.nn.init._no_grad_trunc_normal_",),
+        reason="It draws until all values are in bounds, and a simulation without data has no values.",
+        canary="test_trunc_normal_looks_its_helper_up_at_each_call",
+    ),
+    # The host's accesses to pinned memory
+    Patch(
+        targets=(
+            *_in("torch.Tensor", "tolist numpy __array__ __deepcopy__ __reduce_ex__ apply_ map_ map2_"),
+            *_in("torch.UntypedStorage", "__iter__ copy_ fill_"),
+        ),
+        reason="They read or write memory with no operator on the tensor, so the checker would not hear of it.",
+        canary="test_some_methods_reach_memory_with_no_operator_on_the_tensor",
+    ),
+    Patch(
+        targets=(
+            *_in("torch", "from_dlpack from_numpy frombuffer"),
+            "torch.utils.dlpack.from_dlpack",
+            "torch.Tensor.set_",
+        ),
+        reason="They put a tensor over memory that exists. If that is pinned, the tensor must be watched.",
+        canary="test_a_tensor_made_from_an_address_loses_the_watch_key",
+    ),
+    Patch(
+        targets=("torch.Tensor.new", "torch.FloatTensor.__class__.__instancecheck__"),
+        reason="They tell a tensor's type from its dispatch keys, and a pinned tensor has one more.",
+        canary="test_the_legacy_constructor_refuses_the_watch_key",
+    ),
+    Patch(
+        targets=_in("numpy", "asanyarray asarray ascontiguousarray from_dlpack frombuffer"),
+        reason="They return a plain view of pinned memory, whose later uses nothing would see.",
+        canary="test_numpys_converters_return_plain_views",
+    ),
+    Patch(
+        targets=_in("safetensors.torch", "save save_file"),
+        reason="They read a tensor's memory by its address.",
+        canary="test_safetensors_reads_by_address",
+    ),
+    # Autograd and autocast
+    Patch(
+        targets=("torch.autograd.Variable._execution_engine",),
+        reason="Each backward pass must run on the caller's thread, and each node on its forward stream.",
+        canary="test_backward_and_grad_look_the_engine_up_at_each_call",
+    ),
+    Patch(
+        targets=("torch.clear_autocast_cache",),
+        reason="npusim keeps the device's cast weights, and must drop them when torch drops its own.",
+        canary="test_the_outermost_autocast_region_clears_the_cache",
+    ),
+    Patch(
+        targets=(
+            *_in("torch", "is_autocast_enabled set_autocast_enabled"),
+            *_in("torch", "get_autocast_gpu_dtype set_autocast_gpu_dtype"),
+        ),
+        reason="Given no device type, they mean real CUDA.",
+        canary="test_autocast_with_no_device_type_means_real_cuda",
+    ),
+    # Several devices, threads and processes
+    Patch(
+        targets=(
+            *_in("torch._C", "_broadcast _broadcast_coalesced _gather _scatter"),
+            *_in("torch._C", "_broadcast_out _gather_out _scatter_out"),
+        ),
+        reason="nn.DataParallel and torch.cuda.comm copy through these, which only CUDA builds have.",
+        canary="test_data_parallel_copies_through_bindings",
+        may_be_absent=True,
+    ),
+    Patch(
+        targets=_in("torch.utils.data.dataloader._BaseDataLoaderIter", "__init__ __next__"),
+        reason="A loader's pinning thread would allocate at moments that the wall clock chooses, so each batch "
+        "is pinned by the thread that takes it.",
+        canary="test_a_loader_starts_no_pinning_thread",
+    ),
+    Patch(
+        targets=_in("torch.UntypedStorage", "_share_cuda_ _share_fd_cpu_ _share_filename_cpu_"),
+        reason="Device memory cannot be shared between processes, and moving pinned memory there reads it.",
+        canary="test_sharing_a_storage_goes_through_its_private_methods",
+    ),
+    Patch(
+        targets=("multiprocessing.spawn.get_preparation_data",),
+        reason="A spawned child imports the script again, and needs the device before that.",
+        canary="test_a_spawned_child_unpickles_its_preparation_data_before_the_script",
+    ),
+    Patch(
+        targets=("_signal.signal", "_signal.getsignal"),
+        reason="A handler that raises inside the simulator or the autograd engine would break it, so handlers "
+        "are put off until it is safe.",
+        canary="test_the_signal_module_looks_up_its_c_functions_at_each_call",
+    ),
+    Patch(
+        targets=_in("trio._core._run", "_r _ALLOW_DETERMINISTIC_SCHEDULING"),
+        reason="The simulation chooses the order of runnable tasks. These are put back when it has finished.",
+        canary="test_a_batch_is_sorted_by_age_and_stepped_from_its_end",
+    ),
+    # Compilers, and what else is refused by name
+    Patch(
+        targets=_in("torch._dynamo.utils", "build_stream build_event"),
+        reason="A compiled graph would make streams and events of the built-in classes, which order nothing.",
+        canary="test_dynamo_builds_streams_and_events_of_the_built_in_classes",
+    ),
+    Patch(
+        targets=("torch._TorchCompileInductorWrapper.__call__",),
+        reason="Inductor's code would use a simulated address as a real one, so it is refused for the device.",
+        canary="test_compile_hands_each_graph_to_the_inductor_wrapper",
+    ),
+    Patch(
+        targets=("torch.accelerator.Graph", "torch.accelerator.graphs.Graph"),
+        reason="Graph capture is not simulated.",
+        canary="test_the_generic_graph_is_one_class_under_two_names",
+    ),
+    Patch(
+        targets=_in("torch.utils.cpp_extension", "load load_inline"),
+        reason="Kernels written in CUDA are not simulated.",
+        canary="test_extensions_take_cuda_sources_by_these_parameters",
+    ),
+    Patch(
+        targets=("triton.runtime.jit.KernelInterface.__getitem__",),
+        reason="Triton kernels are not simulated.",
+        canary="test_a_triton_kernel_is_launched_by_indexing",
+    ),
+    Patch(
+        targets=("torch.Tensor.__cuda_array_interface__",),
+        reason="CuPy or Numba would use a simulated address as a real one.",
+        canary="test_the_cuda_array_interface_is_a_property_that_host_tensors_lack",
+    ),
+    Patch(
+        targets=_in("torch.autograd.profiler.profile", "__init__ __exit__"),
+        reason="Profiling the device would ask the driver, so only the host is profiled.",
+        canary="test_the_profiler_names_its_device_by_keyword",
+    ),
+    Patch(
+        targets=(
+            "torch.distributed.init_process_group",
+            "torch.distributed.distributed_c10d.init_process_group",
+        ),
+        reason="Collectives on the device are not simulated.",
+        canary="test_init_process_group_takes_the_backend_first",
+    ),
+    # Importing torch_npu.contrib.transfer_to_npu adds these. It also replaces torch.cuda and Tensor.cuda, above.
+    Patch(
+        targets=("torch.autocast.__init__", "torch.amp.GradScaler.__init__", "torch.Generator.__new__"),
+        reason="After transfer_to_npu, 'cuda' as their first argument means the NPU.",
+        canary="test_autocast_and_the_scaler_take_the_device_first",
+    ),
+    Patch(
+        targets=("torch.serialization.default_restore_location",),
+        reason="After transfer_to_npu, what was saved on 'cuda' is loaded on the NPU.",
+        canary="test_load_looks_up_default_restore_location_at_each_call",
+    ),
+)
+
+_BY_TARGET = {target: patch for patch in PATCHES for target in patch.targets}
+_GROUPS = [target for target in _BY_TARGET if "*" in target]
+
+
+def patch_for(target: str) -> Patch:
+    """The row that covers a target. One that names it in full comes before one that has a `*`."""
+    if target in _BY_TARGET:
+        return _BY_TARGET[target]
+    for group in _GROUPS:
+        has_same_depth = target.count(".") == group.count(".")
+        if has_same_depth and fnmatchcase(target, group.replace("*", "[!_]*")):
+            return _BY_TARGET[group]
+    raise LookupError(
+        f"{target} is not in npusim/_patches/table.py: add it there, with a reason and a canary"
+    )

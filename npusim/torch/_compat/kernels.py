@@ -1,0 +1,87 @@
+"""Registers kernels for autocast, for pinned host tensors and for collectives.
+
+The kernels of the device's own dispatch key are registered by `npusim.torch._ops.registry`.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from npusim.torch._compat import private
+
+# These views touch no values, so they skip the watch kernel, for speed. `alias` and `detach` must skip it:
+# PyTorch turns their results into instances of subclasses, which it cannot do once Python has held the tensor.
+_COMMON_VIEWS = frozenset(
+    f"aten::{name}" for name in ("alias", "as_strided", "detach", "select", "slice", "transpose", "view")
+)
+
+# These must live as long as the process, since PyTorch withdraws a library's kernels when it is collected.
+_aten = torch.library.Library("aten", "IMPL")
+_c10d = torch.library.Library("c10d", "IMPL")
+_every_namespace = torch.library.Library("_", "IMPL")
+
+
+def register_autocast_kernels(policies: Mapping[str, Callable[..., Any]]) -> None:
+    """Under autocast, send each named operator to `policy(op, *args, **kwargs)`, with autocast turned off."""
+    keys = private.KeySet(private.Key.AutocastPrivateUse1)
+
+    def kernel(policy: Callable[..., Any], op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with private.without_keys(keys), private.no_torch_function():
+            return policy(op, *args, **kwargs)
+
+    _every_namespace.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+    for name in policies.keys() & cuda_autocast_operators():
+        op = private.overload(f"aten::{name}").call
+        _aten.impl(name, partial(kernel, policies[name], op), "AutocastPrivateUse1")
+
+
+def cuda_autocast_operators() -> set[str]:
+    names = private.operators_with_key("AutocastCUDA")
+    return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
+
+
+def register_watch_kernel(kernel: Callable[..., Any]) -> None:
+    """Send the operators on a watched tensor to `kernel(keys, op, *args, **kwargs)`, composite ones aside."""
+
+    def by_name(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return kernel(keys, _aten_operator(name), *args, **kwargs)
+
+    # A fallback written in Python fails under a dispatch mode, so each aten operator gets its own kernel too.
+    _every_namespace.fallback(kernel, private.WATCH_KEY_NAME, with_keyset=True)
+    for name in private.all_operator_names():
+        if not name.startswith("aten::"):
+            continue
+        if _is_composite(name) or name.partition(".")[0] in _COMMON_VIEWS:
+            _aten.impl(name, torch.library.fallthrough_kernel, private.WATCH_KEY_NAME)
+        else:
+            _aten.impl(name, partial(by_name, name), private.WATCH_KEY_NAME, with_keyset=True)
+
+
+def _is_composite(name: str) -> bool:
+    """Whether an operator does its work on the CPU by calling other operators."""
+    return private.has_kernel(name, "CompositeImplicitAutograd") and not private.has_kernel(name, "CPU")
+
+
+@cache
+def _aten_operator(name: str) -> Any:
+    base, _, overload = name.removeprefix("aten::").partition(".")
+    return getattr(getattr(torch.ops.aten, base), overload or "default")
+
+
+def refuse_collectives(refusal: Callable[[str], Callable[..., Any]]) -> None:
+    """Send each collective on the device's tensors to `refusal(name)`."""
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that its own kernels are overridden.
+        for name in private.all_operator_names():
+            if name.startswith("c10d::") and private.has_kernel(name, "PrivateUse1"):
+                _c10d.impl(name, refusal(name), "PrivateUse1")
+
+
+def register_pinning_kernels(pin: Callable[..., torch.Tensor], is_pinned: Callable[..., bool]) -> None:
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that its own kernels are overridden.
+        _aten.impl("_pin_memory", pin, "CPU")
+        _aten.impl("is_pinned", is_pinned, "CPU")

@@ -1,0 +1,43 @@
+"""Tells the runtime when the program reads an address in device or pinned memory.
+
+From addresses, a program can tell when a freed block was used again. Exploration then has to vary that.
+npusim's own code reads addresses with `private.data_ptr` and `private.storage_data_ptr`, which tell nobody.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from npurt import current_runtime
+from npusim import _patches
+from npusim.torch._backend import pinned, storage
+from npusim.torch._compat import private
+
+_DEVICE_KEY = private.Key.PrivateUse1
+
+
+def install() -> None:
+    for target in ("torch.Tensor.data_ptr", "torch.Tensor.const_data_ptr"):
+        _patches.replace_function(target, _noting_reads(_patches.current(target)))
+    _patches.wrap("torch.UntypedStorage.data_ptr")(_storage_address)
+
+
+def _noting_reads(original: Callable[[torch.Tensor], int]) -> Callable[[torch.Tensor], int]:
+    def address_of(tensor: torch.Tensor) -> int:
+        address = original(tensor)
+        # Unlike `tensor.device`, this question is not shown to a subclass's or a mode's `__torch_function__`.
+        keys = private.keys_of(tensor)
+        if keys.has(_DEVICE_KEY) or keys.has(private.WATCH_KEY):
+            current_runtime().memory.note_placement_observed()
+        return address
+
+    return address_of
+
+
+def _storage_address(original: Callable[[torch.UntypedStorage], int], held: torch.UntypedStorage) -> int:
+    address = original(held)
+    if storage.is_simulated(held.device) or pinned.holds(held):
+        current_runtime().memory.note_placement_observed()
+    return address

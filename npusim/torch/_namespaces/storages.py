@@ -1,0 +1,69 @@
+"""The methods of `UntypedStorage` that allocate. C++ has no allocator for the device or for pinned memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from npurt import current_runtime
+from npusim import _patches
+from npusim._tensors.storage import Storage
+from npusim.torch._backend import pinned, storage
+from npusim.torch._compat import private
+
+
+def install() -> None:
+    _patches.wrap("torch.UntypedStorage.__new__")(_construct)
+    _patches.wrap("torch.UntypedStorage.new")(_new)
+    _patches.wrap("torch.UntypedStorage.resize_")(_resize)
+
+
+def bytes_of(held: torch.UntypedStorage) -> torch.Tensor:
+    """All of a host storage, as a tensor of bytes."""
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(held)
+
+
+def _construct(original: Callable[..., Any], cls: type, *args: Any, **options: Any) -> Any:
+    device = options.get("device")
+    if device is None or not storage.is_simulated(torch.device(device)):
+        return original(cls, *args, **options)
+    index = storage.index_of(torch.device(device))
+    size_or_bytes = args[0] if args else options.get("size", 0)
+    if isinstance(size_or_bytes, int):
+        return _allocate(size_or_bytes, index)
+    on_host = original(cls, size_or_bytes)
+    return _allocate(on_host.nbytes(), index).copy_(on_host)
+
+
+def _new(original: Callable[..., Any], held: torch.UntypedStorage) -> Any:
+    if storage.is_simulated(held.device):
+        return _allocate(0, held.device.index)
+    return original(held)
+
+
+def _resize(original: Callable[..., Any], held: torch.UntypedStorage, nbytes: int) -> Any:
+    if storage.is_simulated(held.device):
+        storage.resize(held, nbytes)
+        return held
+    if hasattr(held, "pinned_block"):
+        _resize_pinned(held, nbytes)
+        return held
+    return original(held, nbytes)
+
+
+def _resize_pinned(held: torch.UntypedStorage, nbytes: int) -> None:
+    moved = pinned.new_storage(nbytes)
+    kept = min(nbytes, held.nbytes())
+    bytes_of(moved)[:kept] = bytes_of(held)[:kept]
+    # PyTorch swaps the memory of two storages only if their sizes are equal or one is empty.
+    private.swap_memory(held, torch.UntypedStorage(0))
+    private.swap_memory(held, moved)
+    held.pinned_block = moved.pinned_block  # type: ignore[attr-defined]
+
+
+def _allocate(nbytes: int, index: int) -> torch.UntypedStorage:
+    if nbytes < 0:
+        raise RuntimeError(f"a storage cannot have {nbytes} bytes")
+    return storage.storage_of(Storage.allocate(current_runtime(), nbytes, index))

@@ -1,0 +1,384 @@
+"""The behaviour of other libraries that the patches rely on. npusim/_patches/table.py names these tests.
+
+A test that takes no `spelling` runs on a torch that npusim has not touched. One that does needs a device, and
+calls the library's original.
+"""
+
+import _signal
+import inspect
+import io
+import multiprocessing.spawn
+import signal
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from npusim import _patches
+from tests.torch_api.support import only_cuda, only_npu
+
+
+def original(target):
+    return next(each.original for each in _patches.applied() if each.target == target)
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, wraps=getattr(owner, name))
+
+
+def parameters(function):
+    return list(inspect.signature(function).parameters)
+
+
+class Operators(TorchDispatchMode):
+    """Records each operator that is called, with its arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+# The device's module
+
+
+def test_torch_finds_a_devices_functions_in_its_module_at_each_call():
+    assert torch.get_device_module("cuda") is torch.cuda
+    with mock.patch.object(torch.cuda, "manual_seed_all") as seed_devices, torch.random.fork_rng([]):
+        torch.manual_seed(7)
+    seed_devices.assert_called_once_with(7)
+
+
+def test_torch_cuda_has_the_private_names_that_programs_call():
+    expected = {
+        torch.cuda: "_initialized _is_in_bad_fork _lazy_call _lazy_init _sleep _compile_kernel _exchange_device "
+        "_maybe_exchange_device _get_generator _get_rng_state_offset _set_rng_state_offset",
+        torch.cuda.memory: "_dump_snapshot _record_memory_history _set_allocator_settings _snapshot",
+        torch.cuda.nvtx: "_device_range_end _device_range_start",
+    }
+    for module, names in expected.items():
+        assert set(names.split()) <= vars(module).keys()
+
+
+def test_the_cuda_bindings_are_declared():
+    """A CPU build has none of them, but its type stubs describe every build."""
+    stubs = (Path(torch.__file__).parent / "_C" / "__init__.pyi").read_text()
+    for name in (
+        "_cuda_init",
+        "_cuda_clearCublasWorkspaces",
+        "_cuda_getCurrentRawStream",
+        "_cuda_jiterator_compile_and_launch_kernel",
+        "_host_emptyCache",
+    ):
+        assert f"def {name}(" in stubs, name
+
+
+def test_the_backends_describe_the_build():
+    for has_cuda in (True, False):
+        with mock.patch.object(torch._C, "_has_cuda", has_cuda):
+            assert torch.backends.cuda.is_built() is has_cuda
+    # cuDNN goes by the name of the device type, which ours shares.
+    tensor = mock.Mock(device=torch.device("cuda"), dtype=torch.float32)
+    with (
+        mock.patch.object(torch.backends.cudnn.m, "is_available", return_value=True),
+        mock.patch.object(torch.backends.cudnn.m, "_init", return_value=True),
+    ):
+        assert torch.backends.cudnn.is_acceptable(tensor)
+
+
+@only_cuda
+def test_the_built_in_streams_of_a_python_backend_are_all_one(spelling):
+    assert torch._C.Stream("cuda:0") == torch._C.Stream("cuda:0")
+
+
+@only_cuda
+def test_the_built_in_generator_cannot_be_made_for_the_device(spelling):
+    with pytest.raises(RuntimeError, match="getNewGenerator"):
+        torch._C.Generator("cuda:0")
+
+
+def test_out_of_memory_is_one_runtime_error_under_two_names():
+    assert torch.cuda.OutOfMemoryError is torch.OutOfMemoryError
+    assert torch.OutOfMemoryError.__bases__ == (RuntimeError,)
+
+
+# Tensors and storages on the device
+
+
+@only_cuda
+def test_cpp_takes_device_0_to_be_current(spelling):
+    with torch.cuda.device(1):
+        assert original("torch.Tensor.to")(torch.ones(1), "cuda").device.index == 0
+
+
+@only_cuda
+def test_the_built_in_is_cuda_means_real_cuda(spelling):
+    assert original("torch.Tensor.is_cuda").__get__(torch.ones(1, device="cuda")) is False
+
+
+@pytest.mark.filterwarnings("ignore:torch.set_default_tensor_type")
+def test_the_legacy_cuda_types_mean_real_cuda():
+    assert type(torch.cuda.FloatTensor) is type(torch.FloatTensor) and torch.cuda.FloatTensor.is_cuda
+    look_alike = type("FloatTensor", (), {"dtype": torch.float32})
+    with pytest.raises(ValueError, match="invalid type"):
+        torch.ones(1).type(look_alike)
+    with pytest.raises(TypeError, match="invalid type object"):
+        torch.set_default_tensor_type(look_alike)
+
+
+@only_npu
+def test_an_assigned_number_is_made_on_the_device(spelling):
+    tensor = torch.ones(2, device="npu")
+    with Operators() as operators:
+        original("torch.Tensor.__setitem__")(tensor, 0, 2.0)
+    operands = [each for _, args in operators.calls for each in args if isinstance(each, torch.Tensor)]
+    assert {each.device.type for each in operands} == {"npu"} and tensor.tolist() == [2, 1]
+
+
+@only_npu
+def test_dlpack_does_not_know_the_npu(spelling):
+    with pytest.raises(ValueError, match="Unknown device type"):
+        original("torch.Tensor.__dlpack_device__")(torch.ones(1, device="npu"))
+
+
+def test_a_storage_over_foreign_memory_cannot_be_resized():
+    memory = np.zeros(8, np.uint8)
+    at_address = torch._C._construct_storage_from_data_pointer(memory.ctypes.data, torch.device("cpu"), 8)
+    for storage in (at_address, torch.from_numpy(memory).untyped_storage()):
+        with pytest.raises(RuntimeError, match="not resizable"):
+            storage.resize_(16)
+
+
+@pytest.mark.filterwarnings("ignore:TypedStorage is deprecated")
+def test_a_typed_storage_asks_the_untyped_one_for_its_address():
+    assert {name for name in dir(torch.Tensor) if "data_ptr" in name} == {"const_data_ptr", "data_ptr"}
+    with mock.patch.object(torch.UntypedStorage, "data_ptr", return_value=12):
+        assert torch.ones(1).storage().data_ptr() == 12
+
+
+def test_trunc_normal_looks_its_helper_up_at_each_call():
+    tensor, generator = torch.empty(4), torch.Generator()
+    with spy(torch.nn.init, "_no_grad_trunc_normal_") as helper:
+        torch.nn.init.trunc_normal_(tensor, generator=generator)
+    assert helper.call_args.args[0] is tensor and helper.call_args.kwargs == {"generator": generator}
+
+
+# The host's accesses to pinned memory
+
+
+@only_cuda
+def test_some_methods_reach_memory_with_no_operator_on_the_tensor(spelling):
+    from npusim.torch._namespaces import host_operators
+
+    tensor = torch.ones(4, pin_memory=True)
+    # The watch kernel reports through `touch`. The patches do too, but hold it under a name of their own.
+    with spy(host_operators, "touch") as reported:
+        assert original("torch.Tensor.tolist")(tensor) == [1] * 4
+        assert original("torch.Tensor.numpy")(tensor).sum() == 4
+        original("torch.Tensor.apply_")(tensor, lambda value: 2)
+        original("torch.UntypedStorage.fill_")(tensor.untyped_storage(), 0)
+        assert not reported.called
+        assert tensor.sum() == 0 and reported.called
+
+
+@only_cuda
+def test_a_tensor_made_from_an_address_loses_the_watch_key(spelling):
+    from npusim.torch._backend import pinned
+
+    tensor = torch.ones(4, pin_memory=True)
+    for alias in (
+        original("torch.from_numpy")(tensor.numpy()),
+        original("torch.frombuffer")(tensor.numpy(), dtype=torch.float32),
+        original("torch.from_dlpack")(tensor),
+        original("torch.Tensor.set_")(torch.empty(0), tensor.untyped_storage()),
+    ):
+        assert alias.data_ptr() == tensor.data_ptr() and not pinned.is_watched(alias)
+
+
+@only_cuda
+def test_the_legacy_constructor_refuses_the_watch_key(spelling):
+    tensor = torch.ones(4, pin_memory=True)
+    with pytest.raises(RuntimeError):
+        original("torch.Tensor.new")(tensor, 2)
+    assert not original("torch.FloatTensor.__class__.__instancecheck__")(torch.FloatTensor, tensor)
+
+
+def test_numpys_converters_return_plain_views():
+    array = np.ones(4).view(type("Subclass", (np.ndarray,), {}))
+    for convert in (np.asarray, np.ascontiguousarray, np.from_dlpack, np.frombuffer):
+        view = convert(array)
+        assert type(view) is np.ndarray and np.shares_memory(view, array)
+    tensor = torch.ones(4)
+    assert np.asanyarray(tensor).ctypes.data == tensor.data_ptr()
+
+
+def test_safetensors_reads_by_address():
+    import safetensors.torch
+
+    tensor = torch.arange(4.0)
+    with Operators() as operators:
+        saved = safetensors.torch.save({"x": tensor})
+    assert all(op.is_view for op, _ in operators.calls) and saved.endswith(tensor.numpy().tobytes())
+    assert parameters(safetensors.torch.save)[0] == parameters(safetensors.torch.save_file)[0] == "tensors"
+
+
+# Autograd and autocast
+
+
+def test_backward_and_grad_look_the_engine_up_at_each_call():
+    weight = torch.ones(1, requires_grad=True)
+    with spy(torch.autograd.Variable, "_execution_engine") as engine:
+        weight.sin().backward()
+        torch.autograd.grad(weight.sin(), weight)
+    assert engine.run_backward.call_count == 2
+    tensors, gradients, keep_graph, create_graph, inputs = engine.run_backward.call_args.args[:5]
+    assert (len(tensors), len(gradients), keep_graph, create_graph) == (1, 1, False, False)
+    assert inputs[0] is weight
+
+
+def test_the_outermost_autocast_region_clears_the_cache():
+    with spy(torch, "clear_autocast_cache") as clear:
+        with torch.autocast("cpu"):
+            with torch.autocast("cpu"):
+                pass
+            assert not clear.called
+        assert clear.call_count == 1
+
+
+@only_cuda
+def test_autocast_with_no_device_type_means_real_cuda(spelling):
+    is_enabled = original("torch.is_autocast_enabled")
+    with torch.autocast("cuda"):
+        assert is_enabled("cuda") and not is_enabled()
+
+
+# Several devices and processes
+
+
+def test_data_parallel_copies_through_bindings():
+    comm, tensor = torch.nn.parallel.comm, torch.ones(2)
+    calls = {
+        "_broadcast": (lambda: comm.broadcast(tensor, [0, 1]), (tensor, [0, 1])),
+        "_broadcast_coalesced": (lambda: comm.broadcast_coalesced([tensor], [0], 8), ([tensor], [0], 8)),
+        "_scatter": (lambda: comm.scatter(tensor, [0, 1]), (tensor, [0, 1], None, 0, None)),
+        "_gather": (lambda: comm.gather([tensor], 0, "cpu"), ([tensor], 0, -1)),
+    }
+    for name, (call, arguments) in calls.items():
+        with mock.patch.object(torch._C, name, create=True) as binding:
+            call()
+        binding.assert_called_once_with(*arguments)
+
+
+def test_sharing_a_storage_goes_through_its_private_methods():
+    for strategy, method in (("file_descriptor", "_share_fd_cpu_"), ("file_system", "_share_filename_cpu_")):
+        with (
+            mock.patch.object(torch.multiprocessing, "get_sharing_strategy", return_value=strategy),
+            mock.patch.object(torch.UntypedStorage, method) as share,
+        ):
+            torch.ones(1).share_memory_()
+        assert share.called
+
+
+def test_a_spawned_child_unpickles_its_preparation_data_before_the_script():
+    get_data = multiprocessing.spawn.get_preparation_data
+
+    class ExitWhenUnpickled:
+        def __reduce__(self):
+            return sys.exit, (42,)
+
+    def with_exit(name):
+        return {**get_data(name), "init_main_from_name": "no_such_script", "extra": ExitWhenUnpickled()}
+
+    child = multiprocessing.get_context("spawn").Process()
+    with mock.patch.object(multiprocessing.spawn, "get_preparation_data", with_exit):
+        child.start()
+    child.join()
+    assert child.exitcode == 42
+
+
+def test_the_signal_module_looks_up_its_c_functions_at_each_call():
+    with (
+        mock.patch.object(_signal, "signal", return_value=min),
+        mock.patch.object(_signal, "getsignal", return_value=max),
+    ):
+        assert signal.signal(signal.SIGUSR1, print) is min and signal.getsignal(signal.SIGUSR1) is max
+
+
+# Compilers, and what else is refused by name
+
+
+@only_cuda
+def test_dynamo_builds_streams_and_events_of_the_built_in_classes(spelling):
+    assert type(original("torch._dynamo.utils.build_stream")((), {})) is torch._C.Stream
+    assert type(original("torch._dynamo.utils.build_event")((), {})) is torch._C.Event
+
+
+@only_cuda
+def test_compile_hands_each_graph_to_the_inductor_wrapper(spelling):
+    tensor, seen = torch.ones(2), []
+
+    def compile_graph(backend, graph, inputs, **options):
+        seen.extend(inputs)
+        return graph.forward
+
+    with mock.patch.object(torch._TorchCompileInductorWrapper, "__call__", compile_graph):
+        assert torch.compile(lambda x: x + 1)(tensor).tolist() == [2, 2]
+    assert len(seen) == 1 and seen[0] is tensor
+
+
+def test_the_generic_graph_is_one_class_under_two_names():
+    assert torch.accelerator.Graph is torch.accelerator.graphs.Graph
+    assert {"capture_begin", "replay"} <= set(dir(torch.accelerator.Graph))
+
+
+def test_extensions_take_cuda_sources_by_these_parameters():
+    from torch.utils.cpp_extension import load, load_inline
+
+    assert parameters(load)[:2] == ["name", "sources"]
+    assert parameters(load_inline)[:3] == ["name", "cpp_sources", "cuda_sources"]
+    assert "with_cuda" in parameters(load) and "with_cuda" in parameters(load_inline)
+
+
+def test_a_triton_kernel_is_launched_by_indexing():
+    jit = pytest.importorskip("triton.runtime.jit")
+    assert jit.JITFunction.__getitem__ is jit.KernelInterface.__getitem__
+
+
+def test_the_cuda_array_interface_is_a_property_that_host_tensors_lack():
+    assert isinstance(vars(torch.Tensor)["__cuda_array_interface__"], property)
+    assert not hasattr(torch.ones(1), "__cuda_array_interface__")
+
+
+def test_the_profiler_names_its_device_by_keyword():
+    with spy(torch.autograd.profiler, "profile") as profile, torch.profiler.profile():
+        pass
+    assert not profile.call_args.args and {"use_cpu", "use_device"} <= profile.call_args.kwargs.keys()
+
+
+def test_init_process_group_takes_the_backend_first():
+    assert torch.distributed.init_process_group is torch.distributed.distributed_c10d.init_process_group
+    assert parameters(torch.distributed.init_process_group)[0] == "backend"
+
+
+# transfer_to_npu
+
+
+def test_autocast_and_the_scaler_take_the_device_first():
+    assert parameters(torch.autocast)[0] == "device_type"
+    first, *_ = inspect.signature(torch.amp.GradScaler).parameters.values()
+    assert (first.name, first.default) == ("device", "cuda")
+
+
+def test_load_looks_up_default_restore_location_at_each_call():
+    torch.save(torch.ones(1), file := io.BytesIO())
+    with spy(torch.serialization, "default_restore_location") as restore:
+        torch.load(io.BytesIO(file.getvalue()))
+    storage, location = restore.call_args.args
+    assert isinstance(storage, torch.UntypedStorage) and location == "cpu"
