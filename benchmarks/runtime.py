@@ -74,7 +74,7 @@ def measure() -> Iterator[Row]:
     simpy, sanitizer, *ours = (seconds / COUNT * 1e6 for seconds in best_seconds(*peers, *works.values()))
     for case, cost in zip(works, ours, strict=True):
         yield Row(case, cost, "simpy_copies", simpy, "µs", 1 / 2)
-        yield Row(case, cost, "sanitizer_checks", sanitizer, "µs", 1 / 3)
+        yield Row(case, cost, "sanitizer_checks", sanitizer, "µs")
 
 
 if __name__ == "__main__":

@@ -12,8 +12,8 @@ from npurt import Span, current_runtime
 from npusim._tensors.indexed import Selection, selected_region
 from npusim._tensors.launching import Use
 from npusim.torch._backend import pinned, transfers
-from npusim.torch._compat import private as dispatcher
-from npusim.torch._namespaces import devices, private
+from npusim.torch._compat import private
+from npusim.torch._namespaces import devices
 from npusim.torch._namespaces.tracing import call_for_program, untraced
 from npusim.torch._ops import immediate
 from npusim.torch._ops.operator import Operator, operator
@@ -33,7 +33,7 @@ class _Operand(NamedTuple):
 def touch(tensor: torch.Tensor, write: bool, name: str) -> None:
     """The host is about to read or write a CPU tensor, which may be in pinned memory."""
     if tensor.numel() and pinned.is_watched(tensor):
-        with dispatcher.no_torch_function():
+        with private.no_torch_function():
             transfers.view_of(tensor).touch(write, name)
 
 
@@ -50,7 +50,7 @@ def read_values(tensor: torch.Tensor, name: str) -> None:
 
 def watch(keys: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     """Report what an operator touches, and run it."""
-    keys = keys.remove(dispatcher.WATCH_KEY)
+    keys = keys.remove(private.WATCH_KEY)
     known = _operator_of(op)
     if known is None or _involves_device(args, kwargs):
         # The operators that this one calls come here in their turn, and the copy planner checks a transfer.
@@ -78,7 +78,7 @@ def watch(keys: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     for operand in operands:
         if operand.use is Use.WRITE and pinned.is_valueless(operand.tensor):
             pinned.regain_values(operand.tensor)
-    with dispatcher.unwatched():
+    with private.unwatched():
         return call_for_program(private.builtin_call(op), *args, **kwargs)
 
 
@@ -112,7 +112,7 @@ def _run_without_values(
     if name == "copy_" and not (torch.is_grad_enabled() and args[1].requires_grad):
         result = args[0]
     else:
-        with dispatcher.unwatched():
+        with private.unwatched():
             result = op(*args, **kwargs)
     for tensor in (*_tensors(result), *(tensor for tensor, use in operands if use.writes)):
         pinned.lose_values(tensor)
@@ -122,7 +122,7 @@ def _run_without_values(
 def _touch_indexed(operand: _Operand, name: str, select: Callable[[], Selection]) -> None:
     """The host may use some rows of a table while copies fill others."""
     write = operand.use.writes
-    with dispatcher.plain_dispatch(), dispatcher.no_torch_function():
+    with private.plain_dispatch(), private.no_torch_function():
         view = transfers.view_of(operand.tensor)
         host_work = view.storage.runtime.host_work
         for allocation, region in view.spans():
@@ -151,6 +151,6 @@ def _resize(op: Any, tensor: torch.Tensor, like: Any, **kwargs: Any) -> torch.Te
     needed = (int(tensor.storage_offset()) + shape.numel()) * tensor.element_size()
     if needed > tensor.untyped_storage().nbytes():
         tensor.untyped_storage().resize_(needed)
-    with dispatcher.unwatched():
+    with private.unwatched():
         resized: torch.Tensor = op(tensor, like, **kwargs)
     return resized

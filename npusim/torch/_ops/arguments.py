@@ -65,7 +65,7 @@ def _gather_tensor(
         view = storage.view_of(tensor)
     else:
         # The same shapes come back at the same addresses at every step, so each is described only once.
-        key: tuple[Any, ...] = tensor.data_ptr(), tensor.size(), tensor.stride(), tensor.dtype
+        key: tuple[Any, ...] = private.data_ptr(tensor), tensor.size(), tensor.stride(), tensor.dtype
         if operator.sees_lazy_bits:
             key += tensor.is_conj(), tensor.is_neg()
         cache = memory.allocation.mapping.cache
