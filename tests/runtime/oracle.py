@@ -9,9 +9,9 @@ class Life:
     address: int
     size: int
     stream: object
-    rivals: list = field(default_factory=list)
-    # Accesses by the pool's own stream to freed blocks that could have held it, and whether it has been reused.
-    own_rivals: list = field(default_factory=list)
+    # The accesses to the freed blocks of its pool that could have held it.
+    candidates: list = field(default_factory=list)
+    # Whether some of its block has been handed out again.
     reused: bool = False
     recorded: set = field(default_factory=set)
 
@@ -24,12 +24,13 @@ class Access:
     addresses: set
     write: bool
 
+    def counts_as_candidate(self):
+        """Another stream's access always does. One by the pool's own does until its block is handed out again."""
+        return self.stream != self.life.stream or not self.life.reused
+
 
 class Oracle:
-    """A task is one bit, and a set of tasks is an integer. `verdict` gathers the kinds of race met.
-
-    `allowed` has those that may be reported or not: with a freed block that has been handed out again.
-    """
+    """A task is one bit, and a set of tasks is an integer. `verdict` gathers the kinds of race met."""
 
     def __init__(self):
         self.next_task = 1
@@ -37,7 +38,7 @@ class Oracle:
         self.tails = defaultdict(int)
         self.accesses = []
         self.freed = defaultdict(list)
-        self.verdict, self.allowed = set(), set()
+        self.verdict = set()
 
     def conflicts(self, stream, reads, writes):
         """The unordered accesses that a task on `stream`, or the host if that is None, would race with."""
@@ -46,13 +47,17 @@ class Oracle:
             kind = "stream-race" if stream else "host-write-in-flight" if write else "host-read-before-sync"
             for life, addresses in touched:
                 met = [old for old in self.accesses if (write or old.write) and old.addresses & addresses]
-                rivals = life.rivals + [old for old in life.own_rivals if not old.life.reused]
-                racing = [old for old in met + rivals * write if not old.task & before]
-                if write and any(not old.task & before for old in life.own_rivals):
-                    self.allowed.add("reuse-after-free")
+                if write:
+                    met += [old for old in life.candidates if old.counts_as_candidate()]
+                racing = [old for old in met if not old.task & before]
                 in_this_life = {old.stream for old in racing if old.life is life}
                 for old in racing:
                     yield kind if old.stream in in_this_life else "reuse-after-free", old
+
+    def unordered_in_pool(self, stream):
+        """The accesses that `stream` could race with in a new block of its own pool, wherever that lands."""
+        before = self.host | self.tails[stream]
+        return [old for old in self.freed[stream] if not old.task & before]
 
     def touch(self, stream, reads=(), writes=()):
         self.verdict |= {kind for kind, _ in self.conflicts(stream, reads, writes)}
@@ -67,11 +72,7 @@ class Oracle:
             old.life.reused |= (
                 old.life.address < address + size and address < old.life.address + old.life.size
             )
-        roomy = [old for old in self.freed[stream] if old.life.size >= size]
-        foreign, own = (
-            [old for old in roomy if (old.stream == stream) == is_own] for is_own in (False, True)
-        )
-        return Life(address, size, stream, foreign, own)
+        return Life(address, size, stream, [old for old in self.freed[stream] if old.life.size >= size])
 
     def free(self, life):
         finished = 0

@@ -34,16 +34,25 @@ class Window:
 
 
 class RandomProgram:
-    """If `careful`, it waits wherever the oracle says that its operands need it."""
+    """If `careful`, it waits wherever the oracle says that its operands or its temporaries need it.
+
+    Each step has a current stream on every device, and works on one `device`, whose current one is `stream`.
+    """
 
     def __init__(self, sim, seed, careful):
         self.sim, self.careful = sim, careful
         self.ascend = sim.profile.platform == "ascend"
         self.random = random.Random(seed)
         self.oracle = Oracle()
-        self.streams = [npusim.default_stream(), npusim.Stream(), npusim.Stream()]
-        self.events = [[npusim.Event(), 0] for _ in range(3)]
-        self.buffers = {"device": [], "pinned": [], "pageable": []}
+        self.devices = range(npusim.device_count())
+        self.streams_of = [
+            [npusim.default_stream(d), npusim.Stream(d), npusim.Stream(d)] for d in self.devices
+        ]
+        self.streams = [stream for streams in self.streams_of for stream in streams]
+        self.events_of = [[[npusim.Event(), 0] for _ in range(3)] for _ in self.devices]
+        self.events = [event for events in self.events_of for event in events]
+        # By place, which is a device's index or a kind of host memory.
+        self.buffers = {place: [] for place in (*self.devices, "pinned", "pageable")}
         self.kinds = Counter()
         self.counts = Counter()
         # The oracle is told where each temporary lands, as it is told where each tensor does.
@@ -63,6 +72,7 @@ class RandomProgram:
             self.free: 3,
             self.kernel: 5,
             self.copy_on_device: 2,
+            self.copy_to_peer: 3 * (len(self.devices) - 1),
             self.upload: 3,
             self.download: 3,
             self.use_on_host: 3,
@@ -71,28 +81,33 @@ class RandomProgram:
             self.wait_stream: 2,
             self.query: 1,
             self.synchronize: 0.7,
+            self.synchronize_device: 0.2,
             self.record_stream: 2,
             self.empty_cache: 0.3,
         }
-        for place in ("device", "device", "pinned", "pageable"):
+        for place in (*self.devices, *self.devices, "pinned", "pageable"):
             self.step(self.allocate, place)
         for action in self.random.choices(list(weights), list(weights.values()), k=length):
             self.step(action)
-        npusim.synchronize()
+        for device in self.devices:
+            npusim.synchronize(device)
         for buffer in (buffer for group in self.buffers.values() for buffer in group):
             self.expect(buffer.tensor.cpu().tolist(), buffer.model)
 
     def step(self, action, *args):
-        self.stream = self.random.choice(self.streams)
-        self.oracle.verdict, self.oracle.allowed = set(), set()
-        with npusim.stream(self.stream):
-            action(*args)
+        self.current = [self.random.choice(streams) for streams in self.streams_of]
+        self.device = self.random.choice(self.devices)
+        self.stream = self.current[self.device]
+        self.oracle.verdict = set()
+        for stream in self.current:
+            npusim.set_stream(stream)
+        npusim.set_device(self.device)
+        action(*args)
         before, self.counts = self.counts, Counter()
         for finding in self.sim.findings:
             self.counts[finding.kind] += finding.count * (finding.severity == "error")
-        verdict = self.oracle.verdict
-        assert verdict <= set(self.counts - before) <= verdict | self.oracle.allowed, action.__name__
-        self.kinds.update(set(self.counts - before))
+        assert set(self.counts - before) == self.oracle.verdict, action.__name__
+        self.kinds.update(self.oracle.verdict)
 
     def expect(self, values, model):
         if not self.kinds and not self.oracle.verdict:
@@ -117,18 +132,29 @@ class RandomProgram:
                 else:
                     self.wait_stream(other)
 
+    def prepare_temporary(self):
+        """For a call that is about to take a block from the stream's pool and write it."""
+        for other in self.streams if self.careful else ():
+            if any(old.stream == other for old in self.oracle.unordered_in_pool(self.stream)):
+                self.wait_stream(other)
+
     def new_life(self, nbytes):
         size = -(-(nbytes + 32 * self.ascend) // 512) * 512
         return self.oracle.allocate(self.last_address, size, self.stream)
 
     def allocate(self, place=None):
-        place = place or self.random.choice(("device", "device", "pinned"))
+        if place is None:
+            place = self.random.choice((self.device, self.device, "pinned"))
         count, value = self.random.choice(SIZES), self.random.randrange(100)
-        device = "npu" if place == "device" else "cpu"
+        device = f"npu:{place}" if place in self.devices else "cpu"
         tensor = npusim.empty(count, dtype=npusim.int32, device=device, pin_memory=place == "pinned")
         life, stream = None, None
-        if place == "device":
-            life, stream = self.new_life(4 * count), self.random.choice((self.stream, *self.streams))
+        if place in self.devices:
+            self.stream = self.current[place]
+            life, stream = (
+                self.new_life(4 * count),
+                self.random.choice((self.stream, *self.streams_of[place])),
+            )
         elif place == "pinned":
             life = Life(tensor.data_ptr(), 1 << (4 * count - 1).bit_length(), None)
         touched = [(life, set(range(life.address, life.address + 4 * count)))] if life else []
@@ -140,13 +166,15 @@ class RandomProgram:
         self.buffers[place].append(Buffer(tensor, np.full(count, value, np.int32), life))
 
     def free(self):
-        place = self.random.choice(("device", "device", "pinned"))
+        place = self.random.choice((self.device, self.device, "pinned"))
         group = self.buffers[place]
-        if len(group) > (2 if place == "device" else 1):
+        if len(group) > (1 if place == "pinned" else 2):
             self.oracle.free(group.pop(self.random.randrange(len(group))).life)
 
     def kernel(self):
-        source, target = (self.window(["device"], dtype=self.random.choice(("int32", "uint8"))) for _ in "ab")
+        source, target = (
+            self.window([self.device], dtype=self.random.choice(("int32", "uint8"))) for _ in "ab"
+        )
         self.prepare(self.stream, source.touched, target.touched)
         duration = self.random.choice((1e-6, 1e-4))
         npusim.launch(_mix, reads=[source.tensor.t()], writes=[target.tensor], duration=duration)
@@ -154,28 +182,59 @@ class RandomProgram:
         _mix(source.model, target.model)
 
     def copy_on_device(self):
-        source = self.window(["device"])
-        target = self.window(["device"], source.model.shape, other_than=source)
+        source = self.window([self.device])
+        target = self.window([self.device], source.model.shape, other_than=source)
         self.prepare(self.stream, source.touched, target.touched)
         target.tensor.copy_(source.tensor)
         self.oracle.touch(self.stream, source.touched, target.touched)
         target.model[...] = source.model
 
+    def copy_to_peer(self):
+        """The source's stream waits for the destination's and copies, and then the destination's waits for it.
+
+        When the dtypes differ, Ascend casts into a temporary on the source's device, and omits the second wait.
+        """
+        peer = self.random.choice([device for device in self.devices if device != self.device])
+        receiver, tails = self.current[peer], self.oracle.tails
+        source = self.window([self.device], dtype=self.random.choice(("int32", "int32", "uint8")))
+        target = self.window([peer], source.model.shape)
+        casts_first = self.ascend and source.model.dtype != target.model.dtype
+        # This comes first so that a careful program leaves it to the copy to wait for the receiver.
+        tails[self.stream] |= tails[receiver]
+        self.prepare(self.stream, source.touched, target.touched)
+        if casts_first:
+            self.prepare_temporary()
+        target.tensor.copy_(source.tensor, self.random.random() < 0.5)
+        if casts_first:
+            cast = self.new_temporary(target.model.nbytes)
+            self.oracle.touch(self.stream, source.touched, cast)
+            self.oracle.touch(self.stream, cast, target.touched)
+            self.oracle.free(cast[0][0])
+        else:
+            self.oracle.touch(self.stream, source.touched, target.touched)
+            tails[receiver] |= tails[self.stream]
+        target.model[...] = source.model
+
     def transfer(self):
         host = self.window(["pinned", "pinned", "pageable"])
-        device = self.window(["device"], host.model.shape)
+        device = self.window([self.device], host.model.shape)
         non_blocking = self.random.random() < 0.85
         direct = host.touched if host.tensor.is_contiguous() else []
         if direct and non_blocking:
             host.life.recorded.add(self.stream)
+        if not device.tensor.is_contiguous():
+            self.prepare_temporary()
         return host, device, non_blocking, direct
 
     def temporary(self, device):
         """The contiguous bytes that a transfer moves: the view's own, or else a new block's."""
         if device.tensor.is_contiguous():
             return device.touched
-        life = self.new_life(device.model.nbytes)
-        return [(life, set(range(life.address, life.address + device.model.nbytes)))]
+        return self.new_temporary(device.model.nbytes)
+
+    def new_temporary(self, nbytes):
+        life = self.new_life(nbytes)
+        return [(life, set(range(life.address, life.address + nbytes)))]
 
     def upload(self):
         host, device, non_blocking, direct = self.transfer()
@@ -224,7 +283,7 @@ class RandomProgram:
             view[...] = window.model[...] = self.random.randrange(100)
 
     def record(self):
-        entry = self.random.choice(self.events)
+        entry = self.random.choice(self.events_of[self.device])
         entry[0].record()
         entry[1] = self.oracle.tails[self.stream]
 
@@ -251,18 +310,26 @@ class RandomProgram:
         target.synchronize()
         self.oracle.host |= tasks
 
+    def synchronize_device(self):
+        npusim.synchronize()
+        self.host_has_seen(self.device)
+
+    def host_has_seen(self, device):
+        for stream in self.streams_of[device]:
+            self.oracle.host |= self.oracle.tails[stream]
+
     def record_stream(self):
-        buffer = self.random.choice(self.buffers["device"])
+        buffer = self.random.choice(self.buffers[self.random.choice((self.device, *self.devices))])
         buffer.tensor.record_stream(self.stream)
         if self.ascend or self.stream != buffer.life.stream:
             buffer.life.recorded.add(self.stream)
 
     def empty_cache(self):
-        reserved = npusim.memory_reserved()
+        reserved = [npusim.memory_reserved(device) for device in self.devices]
         npusim.empty_cache()
-        if self.ascend or npusim.memory_reserved() < reserved:
-            for stream in self.streams:
-                self.oracle.host |= self.oracle.tails[stream]
+        for device in self.devices:
+            if self.ascend or npusim.memory_reserved(device) < reserved[device]:
+                self.host_has_seen(device)
 
 
 def _mix(source, target):

@@ -48,3 +48,51 @@ def test_forking_beside_busy_threads(before):
     command = [sys.executable, "-c", PROGRAM.format(before=before)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert (result.stdout, "Error" in result.stderr) == ("{0}\n", False), result.stderr
+
+
+# One thread is held as it starts to run a module of npurt, and the main thread forks just then.
+IMPORTS_NPURT = """
+import os, signal, sys, threading, time
+
+reached = threading.Event()
+
+def pause(frame, event, argument):
+    if frame.f_globals.get("__name__") == {module!r} and not reached.is_set():
+        reached.set()
+        time.sleep(0.3)
+
+def load():
+    sys.settrace(pause)
+    import npurt
+
+thread = threading.Thread(target=load)
+thread.start()
+assert reached.wait(60)
+if not (child := os.fork()):
+    signal.alarm(3)
+    import npurt
+    npurt.current_runtime().memory.allocate(16, 0)
+    os._exit(0)
+thread.join()
+print(os.waitpid(child, 0)[1])
+"""
+
+
+BEFORE_THE_HOOK = pytest.mark.xfail(
+    strict=True, reason="the fork hook is set only once this module has loaded"
+)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        pytest.param("npurt.support.forking", marks=BEFORE_THE_HOOK),
+        "npurt.copy_rules",
+        "npurt.core.host",
+        "npurt.runtime.current",
+    ],
+)
+def test_forking_while_another_thread_imports_npurt(module):
+    command = [sys.executable, "-c", IMPORTS_NPURT.format(module=module)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (result.stdout, "Error" in result.stderr) == ("0\n", False), result.stderr
