@@ -2,22 +2,24 @@
 
     python -m tests.torch_ops.op_db [--every N] [--samples N] [--dtype float32] [NAME ...]
 
-prints each entry that disagrees, and exits 1 unless they are exactly the known exceptions. Results and
-gradients are compared; for random and uninitialised results, shapes and dtypes only.
+prints each entry that disagrees, and exits 1 unless they are exactly the known exceptions and some kernel
+ran. Results and gradients are compared; for random and uninitialised results, shapes and dtypes only. Which
+results are random is settled by the list here and by the CPU's run, and never by asking the simulator.
 """
 
 import argparse
+import contextlib
 import itertools
 import sys
 import warnings
-from unittest import mock
 
 import torch
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import npurt
 import npusim
 import npusim.torch
-from npusim.torch._backend import generators
 
 EXCEPTIONS = {
     "sparse.mm.reduce": "the device has no sparse tensors",
@@ -26,9 +28,69 @@ EXCEPTIONS = {
 }
 NO_ANSWER = "the CPU refuses every sample"
 UNINITIALISED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# The entries that can draw random numbers. In a sample that draws none, such as dropout with `training=False`,
+# values are compared as usual.
+RANDOM = {
+    "bernoulli",
+    "cauchy",
+    "exponential",
+    "geometric",
+    "log_normal",
+    "multinomial",
+    "nn.functional.alpha_dropout",
+    "nn.functional.dropout",
+    "nn.functional.dropout2d",
+    "nn.functional.dropout3d",
+    "nn.functional.feature_alpha_dropout",
+    "nn.functional.fractional_max_pool2d",
+    "nn.functional.fractional_max_pool3d",
+    "nn.functional.multi_head_attention_forward",
+    "nn.functional.rrelu",
+    "nn.functional.scaled_dot_product_attention",
+    "normal",
+    "pca_lowrank",
+    "rand_like",
+    "randint",
+    "randint_like",
+    "randn",
+    "randn_like",
+    "svd_lowrank",
+    "uniform",
+}
 TOLERANCES = {torch.float32: 1e-4, torch.complex64: 1e-4, torch.float16: 3e-2, torch.bfloat16: 3e-2}
 # Arguments that hardware, too, takes only from the host: by entry, their places in `args`.
 STAY_ON_HOST = {"tensor_split": 0}
+
+
+class RandomDraws(TorchDispatchMode):
+    """Notes whether an operator that PyTorch tags as random has moved the CPU's generator."""
+
+    seen = False
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if torch.Tag.nondeterministic_seeded not in operator.tags:
+            return operator(*args, **(kwargs or {}))
+        before = torch.get_rng_state()
+        result = operator(*args, **(kwargs or {}))
+        self.seen |= not torch.equal(before, torch.get_rng_state())
+        return result
+
+
+class KernelCount(npurt.Instrument):
+    """Counts the kernels whose action has been called. Plain copies are not kernels."""
+
+    count = 0
+
+    def before_issue(self, task):
+        action = task.command.action
+        if action is None or task.op.is_memcpy:
+            return
+
+        def counted(*args):
+            action(*args)
+            self.count += 1
+
+        task.command = task.command._replace(action=counted)
 
 
 def to_device(value, storages):
@@ -71,19 +133,20 @@ def compare(entry, sample):
     if entry.name in STAY_ON_HOST:
         place = STAY_ON_HOST[entry.name]
         args = (*args[:place], sample.args[place], *args[place + 1 :])
+    draws = RandomDraws()
     try:
-        expected = run(entry, on_host)
+        with draws if entry.name in RANDOM else contextlib.nullcontext():
+            expected = run(entry, on_host)
     except Exception:
         return False
-    with mock.patch.object(generators, "draw_seed", wraps=generators.draw_seed) as drawn:
-        actual = run(entry, (first, args, kwargs))
+    actual = run(entry, (first, args, kwargs))
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected, strict=True):
         if not isinstance(theirs, torch.Tensor):
             assert ours == theirs or (ours != ours and theirs != theirs)
             continue
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        if entry.name not in UNINITIALISED and not drawn.called:
+        if entry.name not in UNINITIALISED and not draws.seen:
             tolerance = TOLERANCES.get(theirs.dtype)
             torch.testing.assert_close(
                 ours.cpu(), theirs.cpu(), equal_nan=True, rtol=tolerance, atol=tolerance
@@ -91,11 +154,12 @@ def compare(entry, sample):
     return True
 
 
-def check(entry, dtype, samples):
+def check(entry, dtype, samples, kernels):
     """None if the device agrees with the CPU on the entry's first samples, else the reason."""
     grad = entry.supports_autograd and dtype in entry.supported_backward_dtypes("cpu")
     try:
-        with npusim.Simulation(profile="cuda-h100", schedule="lazy"):
+        with npusim.Simulation(profile="cuda-h100", schedule="lazy") as sim:
+            sim.runtime.instruments.add(kernels)
             chosen = list(itertools.islice(entry.sample_inputs("cpu", dtype, requires_grad=grad), samples))
             if not [sample for sample in chosen if compare(entry, sample)]:
                 return NO_ANSWER
@@ -104,13 +168,13 @@ def check(entry, dtype, samples):
     return None
 
 
-def main():
+def main(arguments=None):
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*")
     parser.add_argument("--every", type=int, default=1)
     parser.add_argument("--samples", type=int, default=4)
     parser.add_argument("--dtype", default="float32")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     from torch.testing._internal.common_methods_invocations import op_db
@@ -119,14 +183,15 @@ def main():
     dtype = getattr(torch, options.dtype)
     entries = [entry for entry in op_db if dtype in entry.supported_dtypes("cpu")][:: options.every]
     entries = [entry for entry in entries if not options.names or entry.full_name in options.names]
-    reasons = {entry.full_name: check(entry, dtype, options.samples) for entry in entries}
+    kernels = KernelCount()
+    reasons = {entry.full_name: check(entry, dtype, options.samples, kernels) for entry in entries}
     judged = {name: reason for name, reason in reasons.items() if reason != NO_ANSWER}
     failed = {name for name, reason in judged.items() if reason}
     for name, reason in reasons.items():
         if reason:
             print(f"{name}: {reason}")
-    print(f"{len(judged) - len(failed)} of {len(judged)} entries agree")
-    return int(failed != EXCEPTIONS.keys() & judged.keys())
+    print(f"{len(judged) - len(failed)} of {len(judged)} entries agree, and {kernels.count} kernels ran")
+    return int(failed != EXCEPTIONS.keys() & judged.keys() or not kernels.count)
 
 
 if __name__ == "__main__":
