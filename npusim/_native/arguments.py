@@ -68,9 +68,9 @@ def number(value: Any, function: str) -> Number:
     plain: Number = value.item() if isinstance(value, np.generic) else value
     if type(plain) in NUMBER_DTYPES:
         return plain
-    return (
-        int(plain) if isinstance(plain, int) else float(plain) if isinstance(plain, float) else complex(plain)
-    )
+    if isinstance(plain, int):
+        return int(plain)
+    return float(plain) if isinstance(plain, float) else complex(plain)
 
 
 def spread(values: tuple[Any, ...]) -> Sequence[Any]:

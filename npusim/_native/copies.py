@@ -220,7 +220,7 @@ def fill_(input: Tensor, value: Any) -> Tensor:
                 f"fill_ only supports 0-dimension value tensor but got tensor with {value.ndim} dimensions."
             )
         if device_of(value) != HOST or (device_of(input) == HOST and not input.is_quantized):
-            return copy_(input, value)
+            return copy_(input, clone(value) if value.storage is input.storage else value)
         value = interop.launch_argument(value, input, "fill_")
     return _fill_with_number(input, value)
 

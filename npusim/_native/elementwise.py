@@ -46,6 +46,7 @@ class Elementwise:
     """Integers are computed as float32."""
     exact_scalar: bool = False
     """Beside 16-bit floats, a number on the right keeps float32 precision."""
+    takes_float8: bool = False
 
 
 class _Plan:
@@ -92,7 +93,8 @@ def _computing_dtype(op: Elementwise, operands: list[promotion.Operand]) -> dtyp
         common = dtypes.float32
     if op.name == "sub" and any(promotion.common_dtype([each]) is dtypes.bool for each in operands):
         raise RuntimeError("Subtraction, the `-` operator, with a bool tensor is not supported. Use `^`.")
-    if common.kind not in op.kinds or (common.is_floating_point and common.itemsize == 1):
+    is_float8 = common.is_floating_point and common.itemsize == 1
+    if common.kind not in op.kinds or (is_float8 and not op.takes_float8):
         raise NotImplementedError(f"{op.name} is not implemented for '{common.scalar_type}'")
     return common
 

@@ -241,13 +241,17 @@ def as_tensor(data: Any, dtype: dtypes.dtype | None = None, device: DeviceLike |
 
 
 def scalar_tensor(
-    s: Number, *, dtype: dtypes.dtype | None = None, device: DeviceLike | None = None
+    s: Number,
+    *,
+    dtype: dtypes.dtype | None = None,
+    device: DeviceLike | None = None,
+    pin_memory: bool = False,
 ) -> Tensor:
     """A 0-dim tensor. It reaches a device through pinned memory, so unlike `tensor` it never blocks."""
     runtime, dtype = current_runtime(), dtype_or(dtype, dtypes.float32)
     index = HOST if device is None else resolve(device, runtime)
-    if index in (HOST, META):
-        return full((), s, dtype=dtype, device=device)
+    if index in (HOST, META) or pin_memory:
+        return full((), s, dtype=dtype, device=device, pin_memory=pin_memory)
     return copying.upload_scalar(runtime, number(s, "scalar_tensor"), dtype, index, Tensor)
 
 

@@ -16,7 +16,7 @@ from npusim._native.copies import assign_number
 from npusim._native.geometry import Axis, Move
 from npusim._native.operators import allocate_beside, runtime_of
 from npusim._native.traits import check_writable, device_of, traits_of
-from npusim._native.views import moved, view
+from npusim._native.views import expand, moved, view
 
 if TYPE_CHECKING:
     from npusim._native.tensor import Tensor
@@ -54,6 +54,8 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
         return
     while len(value.layout.shape) > len(target.layout.shape) and value.layout.shape[0] == 1:
         value = view(value, value.layout.shape[1:])
+    if len(value.layout.shape) < len(target.layout.shape):
+        value = expand(value, target.layout.shape)
     target.copy_(value)
 
 
@@ -101,7 +103,10 @@ def _split(input: Tensor, parts: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ..
     for part in parts:
         if type(part) in _BASIC:
             basic.append(part)
-            rest += [] if type(part) is int else [... if part is ... else slice(None)]
+            if part is ...:
+                rest.append(...)
+            elif type(part) is not int:
+                rest.append(slice(None))
         else:
             array = _index_array(input, part)
             basic += [slice(None)] * (array.ndim if array.dtype == bool else 1)

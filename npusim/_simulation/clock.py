@@ -8,7 +8,7 @@ from math import inf, isinf
 
 import trio
 
-from npurt import Runtime, Task
+from npurt import DeadlockError, Runtime, Task
 from npusim._simulation import deadlocks, trio_private
 
 # Tasks that only yield to each other take no simulated time, so they would starve a sleeper for ever.
@@ -43,7 +43,11 @@ class SimulatedClock(trio.abc.Clock):
             return 0
         if isinf(deadline) and not self.parked:
             return deadlocks.wait_or_report()
-        self.runtime.waits.sleep(list(self.parked.values()), _nanoseconds(deadline))
+        try:
+            self.runtime.waits.sleep(list(self.parked.values()), _nanoseconds(deadline))
+        except DeadlockError as error:
+            # Raised here, inside trio's own loop, it would count as a bug in trio.
+            trio_private.raise_in(next(iter(self.parked)), error)
         self._wake(self._is_past)
         return 0
 

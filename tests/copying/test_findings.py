@@ -177,3 +177,14 @@ def test_a_clone_can_keep_gaps_and_offset(where):
             values(npusim.empty(3, 3).copy_(view)) == copying.convert(clone, -1, view.dtype).array()
         ).all()
         assert copying.clone_preserving_strides(view[0].expand(2, 3)).layout.contiguous
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_broadcasting_a_slice_over_its_own_tensor_is_no_overlap(device):
+    with npusim.Simulation(on_finding="collect") as sim:
+        x = npusim.arange(12, device=device).view(3, 4)
+        x[:] = x[1]
+        x[:, :2] = x[:, 1:2]
+        assert (x.tolist(), sim.findings) == ([[5, 5, 6, 7]] * 3, [])
+        x[:, :3] = x[0, 1:]
+        assert [finding.kind for finding in sim.findings] == ["overlap"]

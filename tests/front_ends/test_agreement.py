@@ -5,19 +5,21 @@ from collections import Counter
 
 import pytest
 
+from tests.front_ends.cases import ASCEND, CASES, PRIVATE
 from tests.front_ends.comparing import first_disagreement
 from tests.front_ends.interpreters import SPELLINGS, Program, natively, through_pytorch
-from tests.front_ends.known_disagreements import ASCEND, KNOWN, PRIVATE, switched_off
 from tests.front_ends.programs import Generator, Step
 
 # For a longer search, set this variable.
 SEEDS = int(os.environ.get("FRONT_END_SEEDS", "60"))
 SCHEDULES = ("timed", "lazy", "eager", "random")
+# A private format is copied through temporaries, so an overlap that the CPU refuses is well defined there.
+UNLIKE_THE_CPU = {"copy_ on a device, private format, within one device tensor"}
 
 
 def random_programs(profile, careful):
     for seed in range(SEEDS):
-        generator = Generator(2 * seed + careful, profile == "ascend-910b", careful, switched_off(profile))
+        generator = Generator(2 * seed + careful, profile == "ascend-910b", careful, UNLIKE_THE_CPU)
         yield Program(generator.generate(40), profile, SCHEDULES[seed % 4])
 
 
@@ -44,17 +46,12 @@ def test_race_free_programs_agree_and_give_the_cpus_values(profile):
     assert not assert_agreement(list(random_programs(profile, careful=True)))
 
 
-def known_cases():
-    for known in KNOWN:
-        # A worker that fails raises another type, and so is not mistaken for the fault.
-        mark = pytest.mark.xfail(strict=True, reason=known.reason, raises=AssertionError)
-        for profile in known.profiles:
-            yield pytest.param(known, profile, marks=mark, id=f"{known.kind}-{profile}")
-
-
-@pytest.mark.parametrize(("known", "profile"), list(known_cases()))
-def test_a_step_that_is_switched_off_agrees(known, profile):
-    *setup, last = known.lines
+@pytest.mark.parametrize(
+    ("case", "profile"),
+    [pytest.param(case, profile, id=f"{case.kind}-{profile}") for case in CASES for profile in case.profiles],
+)
+def test_a_small_program_agrees(case, profile):
+    *setup, last = case.lines
     steps = [Step("setup", line, only_orders="api." in line) for line in setup]
     assert_agreement(
         [
@@ -62,10 +59,10 @@ def test_a_step_that_is_switched_off_agrees(known, profile):
                 [
                     *steps,
                     Step(
-                        known.kind,
+                        case.kind,
                         last,
                         "result",
-                        may_be_refused=known.kind.startswith("float8") and profile in ASCEND,
+                        may_be_refused=case.kind.startswith("float8") and profile in ASCEND,
                     ),
                 ],
                 profile,
@@ -74,14 +71,9 @@ def test_a_step_that_is_switched_off_agrees(known, profile):
     )
 
 
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="the result and the converted operand are allocated in either order",
-)
 @pytest.mark.parametrize("operator", ["t.max()", "t[0] + 1"])
 def test_an_operator_on_a_private_format_puts_its_result_in_the_same_block(operator):
-    """Where blocks land decides some verdicts, though in too few random programs to switch the step off."""
+    """Where blocks land decides some verdicts, though in few random programs."""
     steps = [
         Step("setup", f"{PRIVATE}; result = {operator}", "result"),
         Step("placement", "value = result.data_ptr() - t.data_ptr()", only_orders=True),

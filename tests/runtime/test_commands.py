@@ -106,7 +106,6 @@ def test_a_gate_that_is_open_already_still_sets_the_earliest_start(schedule):
     assert task.start == 5_000_000
 
 
-@pytest.mark.xfail(strict=True, reason="the gated task takes its engine before the gate's end")
 def test_a_gate_that_opens_in_the_future_keeps_no_engine_from_other_streams():
     with npusim.Simulation(schedule="timed") as sim:
         runtime, gate = sim.runtime, Gate(True, 5_000_000)
@@ -166,9 +165,6 @@ with npusim.Simulation(schedule=sys.argv[1]) as sim:
 """
 
 
-@pytest.mark.xfail(
-    strict=True, reason="the error is raised inside trio's clock, and becomes TrioInternalError"
-)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_awaiting_a_gate_that_stays_shut_is_a_deadlock(schedule):
     # In a process of its own, since a run of trio that breaks leaves its tasks behind.
@@ -188,11 +184,6 @@ def message_with_other_work(schedule):
     return str(caught.value)
 
 
-BLAMES_READY_WORK = pytest.mark.xfail(
-    strict=True, reason="a task that is ready is said to have been interrupted"
-)
-
-
-@pytest.mark.parametrize("schedule", [pytest.param("lazy", marks=BLAMES_READY_WORK), "eager", "random"])
+@pytest.mark.parametrize("schedule", ["lazy", "eager", "random"])
 def test_the_error_does_not_depend_on_work_that_could_still_run(schedule):
     assert message_with_other_work(schedule) == message_with_other_work("timed")

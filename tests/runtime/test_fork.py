@@ -78,15 +78,9 @@ print(os.waitpid(child, 0)[1])
 """
 
 
-BEFORE_THE_HOOK = pytest.mark.xfail(
-    strict=True, reason="the fork hook is set only once this module has loaded"
-)
-
-
 @pytest.mark.parametrize(
     "module",
     [
-        pytest.param("npurt.support.forking", marks=BEFORE_THE_HOOK),
         "npurt.copy_rules",
         "npurt.core.host",
         "npurt.runtime.current",

@@ -53,7 +53,6 @@ def test_before_issue_may_replace_the_action(sim):
     assert ran == ["other"]
 
 
-@pytest.mark.xfail(strict=True, reason="the checker is given the command from before the instruments ran")
 def test_before_issue_may_replace_what_is_checked(sim):
     def touch_nothing(task):
         task.command = task.command._replace(reads=(), writes=(), action=None)

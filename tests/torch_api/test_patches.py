@@ -30,8 +30,11 @@ SET_BY_TORCH = {
     "torch.npu",
     # trace_rules.add
     "torch._dynamo.trace_rules.SKIP_DIRS_RE",
-    # A subclass of autograd.Function
-    "torch.autograd.function._FormatCastBackward._forward_cls",
+    # Subclasses of autograd.Function
+    *(
+        f"torch.autograd.function.{name}Backward._forward_cls"
+        for name in ("_FormatCast", "_SharedAmongTies", "max", "min", "median", "nanmedian")
+    ),
 }
 
 

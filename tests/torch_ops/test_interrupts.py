@@ -1,5 +1,6 @@
 """Ctrl-C and time-outs end a program's work cleanly, wherever they land."""
 
+import gc
 import os
 import random
 import signal
@@ -55,6 +56,8 @@ def test_programs_see_their_own_handlers(sim):
 
 
 def test_time_outs_during_backward_are_raised(sim):
+    gc.collect()  # Python itself loses a signal that lands in the finaliser of some library's garbage.
+    gc.disable()
     chance = random.Random(0)
     signal.signal(signal.SIGALRM, time_out)
     for _ in range(ROUNDS):

@@ -17,7 +17,7 @@ from npusim._tensors.copying.private_formats import (
     storage_for_view,
     to_base_format,
 )
-from npusim._tensors.copying.sharing import check_elementwise
+from npusim._tensors.copying.sharing import check_elementwise, repeats_own_slice
 
 __all__ = [
     "check_elementwise",
@@ -32,6 +32,7 @@ __all__ = [
     "in_base_formats",
     "in_format_of",
     "read_scalar",
+    "repeats_own_slice",
     "storage_for_view",
     "to_base_format",
     "upload_scalar",

@@ -35,7 +35,7 @@ def _copy_within_memory(dst: View, src: View) -> None:
     sharing.check_destination(dst.layout)
     rule = "dense" if target.device == HOST else target.runtime.profile.copy.overlap_check
     sharing.refuse_partial_overlap(dst, src, rule)
-    harmless = sharing.in_place(dst, src)
+    harmless = sharing.in_place(dst, src) or sharing.repeats_own_slice(dst, src)
     guard = sharing.from_snapshot if harmless else sharing.row_by_row
     plan = _checked_plan(dst.layout, src.layout, target.place, source.place, False, guard)
     if not harmless:

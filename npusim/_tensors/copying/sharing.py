@@ -47,6 +47,26 @@ def in_place(dst: View, src: View) -> bool:
     return overlap.coincide(dst.layout, dst.address, src.layout.broadcast_to(dst.layout.shape), src.address)
 
 
+def repeats_own_slice(dst: View, src: View) -> bool:
+    """Whether a copy broadcasts one slice of its destination, as `x[:] = x[0]` does.
+
+    That slice is written with the values that it has, so the order of the elements does not matter.
+    """
+    a = dst.layout
+    b = src.layout.broadcast_to(a.shape)
+    if (a.dtype, a.conj, a.neg) != (b.dtype, b.conj, b.neg):
+        return False
+    distance = src.address - dst.address
+    for stride, source_stride, size in sorted(
+        zip(a.byte_strides, b.byte_strides, a.shape, strict=True), reverse=True
+    ):
+        if source_stride == 0 and stride:
+            distance -= min(max(distance // stride, 0), size - 1) * stride
+        elif source_stride != stride:
+            return False
+    return distance == 0
+
+
 def _describe(view: View) -> str:
     return f"shape {view.layout.shape}, strides {view.layout.strides}, offset {view.offset}"
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npurt import Span, current_runtime
+from npusim._tensors import copying
 from npusim._tensors.indexed import Selection, selected_region
 from npusim._tensors.launching import Use
 from npusim.torch._backend import pinned, transfers
@@ -17,7 +18,7 @@ from npusim.torch._namespaces import devices
 from npusim.torch._namespaces.tracing import call_for_program, untraced
 from npusim.torch._ops import immediate
 from npusim.torch._ops.operator import Operator, operator
-from npusim.torch._ops.spec import Arguments
+from npusim.torch._ops.spec import Arguments, Overlap
 
 _RESIZING = ("resize_", "resize_as_")
 # Their results have no values if their sources have none, which the `copy_` within them sees to.
@@ -97,12 +98,26 @@ def _operator_of(op: Any) -> Operator | None:
 def _report(known: Operator, name: str, named: Arguments, operands: list[_Operand]) -> None:
     if name == "copy_" and named["self"].is_set_to(named["src"]):
         return
+    if known.overlap is Overlap.ELEMENTWISE or name == "copy_":
+        _check_overlap(name, operands)
     if known.spec.select is not None:
         indexed, *operands = operands
         _touch_indexed(indexed, name, partial(known.spec.select, named))
     for tensor, use in operands:
         if use is not Use.SHAPE_ONLY:
             touch(tensor, use.writes, name)
+
+
+def _check_overlap(name: str, operands: list[_Operand]) -> None:
+    with private.no_torch_function():
+        watched = [operand for operand in operands if pinned.is_watched(operand.tensor)]
+        sources = [transfers.view_of(tensor) for tensor, use in watched if use is Use.READ]
+        for destination in (transfers.view_of(tensor) for tensor, use in watched if use.writes):
+            sharing = [view for view in sources if view.storage is destination.storage]
+            if name == "copy_":
+                sharing = [view for view in sharing if not copying.repeats_own_slice(destination, view)]
+            if sharing:
+                copying.check_elementwise(destination, sharing, name)
 
 
 def _run_without_values(

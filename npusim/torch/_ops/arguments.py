@@ -59,8 +59,7 @@ def _gather_tensor(
     memory = getattr(tensor.untyped_storage(), "simulated", None)
     if memory is None and not storage.is_simulated(tensor.device):
         signature += storage.layout_of(tensor), tensor.device
-        # Hardware takes the value at the call, so later changes must not reach the task.
-        return tensor.clone()
+        return tensor
     if memory is None or memory.runtime is not runtime or memory.allocation is None or memory.private:
         view = storage.view_of(tensor)
     else:

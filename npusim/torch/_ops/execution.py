@@ -29,10 +29,19 @@ _thread = _PerThread()
 
 
 class Slot(NamedTuple):
-    """Where a device tensor stands among a call's values and, if that value is a list, where in the list."""
+    """Where a tensor stands among a call's values and, if that value is a list, where in the list."""
 
     position: int
     item: int | None = None
+
+    def get(self, values: list[Any]) -> Any:
+        return values[self.position] if self.item is None else values[self.position][self.item]
+
+    def put(self, values: list[Any], tensor: torch.Tensor) -> None:
+        if self.item is None:
+            values[self.position] = tensor
+        else:
+            values[self.position][self.item] = tensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,11 +60,8 @@ class Form:
     copied: tuple[int, ...]
 
     def arguments(self, values: list[Any], aliases: Sequence[torch.Tensor]) -> tuple[list[Any], Arguments]:
-        for (position, item), alias in zip(self.slots, aliases, strict=False):
-            if item is None:
-                values[position] = alias
-            else:
-                values[position][item] = alias
+        for slot, alias in zip(self.slots, aliases, strict=False):
+            slot.put(values, alias)
         if not self.option_names:
             return values, {}
         first_option = len(values) - len(self.option_names)

@@ -51,7 +51,7 @@ def run(operator: Operator, synchronises: bool, /, *args: Any, **options: Any) -
     If hardware would not synchronise, the earlier work is run without the host learning of it, so that no
     race is hidden.
     """
-    call = Call(operator, args, options)
+    call = Call(operator, *operator.replace_tensors(args, options, _read_if_on_host))
     runtime = call.runtime
     if not runtime.data:
         raise no_data(operator.base)
@@ -85,6 +85,10 @@ def run(operator: Operator, synchronises: bool, /, *args: Any, **options: Any) -
         storing = plan_kernel(runtime.profile, operator.base, operands)
         launch(runtime, call.device, storing, [*written, *read], partial(_store, computed))
     return results.assembler(call, trial)(fresh, args, options)
+
+
+def _read_if_on_host(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone() if tensor.is_cpu else tensor
 
 
 def _store(computed: Sequence[torch.Tensor], *aliases: torch.Tensor) -> None:

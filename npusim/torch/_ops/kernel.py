@@ -74,6 +74,10 @@ def _queue(
     form = plan.form
     known = form.operator
     cpu_kernel = plan.cpu_kernel
+    # Hardware takes a host tensor's value at the call, so later changes must not reach the task.
+    for slot in plan.host_slots:
+        with no_torch_function():
+            slot.put(values, slot.get(values).clone())
     if known.random:
         seed = generators.draw_seed(known.named(args, options).get("generator"), plan.device)
         cpu_kernel = partial(execution.seeded, known, cpu_kernel, seed)

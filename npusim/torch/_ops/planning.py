@@ -46,17 +46,18 @@ class Plan:
             if operator.outs and not operator.fills_outs_as_given:
                 self.cpu_kernel = partial(execution.through_scratch, self.cpu_kernel, operator.outs)
         copied = tuple(result.position for result in trial.fresh)
-        self.form = Form(operator, tuple(_slots(call)), tuple(call.options), outs, copied)
+        self.form = Form(operator, tuple(_slots(call, on_device=True)), tuple(call.options), outs, copied)
+        self.host_slots = tuple(_slots(call, on_device=False))
 
 
-def _slots(call: Call) -> Iterator[Slot]:
-    def is_on_device(value: object) -> bool:
-        return isinstance(value, torch.Tensor) and storage.is_simulated(value.device)
+def _slots(call: Call, on_device: bool) -> Iterator[Slot]:
+    def is_wanted(value: object) -> bool:
+        return isinstance(value, torch.Tensor) and storage.is_simulated(value.device) == on_device
 
     for position, value in enumerate(call.named.values()):
         if isinstance(value, list):
-            yield from (Slot(position, index) for index, item in enumerate(value) if is_on_device(item))
-        elif is_on_device(value):
+            yield from (Slot(position, index) for index, item in enumerate(value) if is_wanted(item))
+        elif is_wanted(value):
             yield Slot(position)
 
 

@@ -131,7 +131,8 @@ def _try(call: Call, make: Callable[[Argument], torch.Tensor], device: str, seed
         run = cpu_kernels.kernel_for(call, operator)
         if operator.random:
             run = partial(execution.seeded, operator, run, seed)
-    with private.plain_dispatch(), private.no_torch_function():
+    # A trial is no access to the host tensors among the arguments.
+    with private.plain_dispatch(), private.no_torch_function(), private.unwatched():
         stand_ins = [make(argument) for argument in call.arguments]
         remaining = iter(stand_ins)
         args, options = operator.replace_tensors(

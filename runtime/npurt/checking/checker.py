@@ -12,7 +12,6 @@ from npurt.checking.lives import FreedAccess, Histories, Life, Past
 from npurt.checking.pinned_checksums import PinnedChecksums
 from npurt.checking.potential_reuse import PotentialReuse
 from npurt.checking.races import HostAccess, Owner, Race, TaskAccess, report_race
-from npurt.core.commands import Command
 from npurt.core.host import Host
 from npurt.core.instruments import Instruments
 from npurt.core.streams import Point, Stream
@@ -48,8 +47,10 @@ class Checker:
 
     # Accesses by tasks
 
-    def admit(self, task: Task, command: Command) -> None:
+    def admit(self, task: Task) -> None:
         """Check a task's accesses and then record them. If a finding is raised, none is recorded."""
+        command = task.command
+        assert command is not None
         stream = task.stream
         for allocation, region in command.reads:
             if allocation.checker_state.race_free_stream is not stream:

@@ -176,9 +176,8 @@ def _convert(
         raise ConfigError(f"{name} must be {wanted}, not {shown(value)}")
     elif kind is int and not least <= value <= most:
         bound, words = (least, "at least") if value < least else (most, "at most")
-        limit = (
-            "above zero" if bound == 1 else f"{words} {units.spell(bound, dimension) if dimension else bound}"
-        )
+        shown_bound = units.spell(bound, dimension) if dimension else bound
+        limit = "above zero" if bound == 1 else f"{words} {shown_bound}"
         raise ConfigError(f"{name} must be {limit}, not {shown(written)}")
     return value
 

@@ -49,7 +49,7 @@ class Issuer:
             task = Task(self._executor.last_id + 1, command, stream, host.now + queue.host_ns, gate)
             for instrument in self._instruments.active:
                 instrument.before_issue(task)
-            self._checker.admit(task, command)
+            self._checker.admit(task)
 
             host.now = task.issued
             self._executor.last_id = task.id

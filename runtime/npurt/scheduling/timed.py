@@ -103,8 +103,9 @@ class Timed(Schedule):
                 if obstacle is not None:
                     self._behind_gates.setdefault(obstacle, []).append(task)
                     continue
-                if task.gate is not None:
-                    time = max(time, task.gate.end)
+                if task.gate is not None and task.gate.end > time:
+                    heappush(heap, (task.gate.end, task.id, task))
+                    continue
                 executor.begin(task, time)
                 if task.end > limit or (heap and heap[0][0] <= task.end):
                     heappush(heap, (task.end, task.id, task))

@@ -35,11 +35,17 @@ class Untimed(Schedule):
         self.executor.begin(task, max(task.submitted, task.stream.free_at, opened))
         self.executor.complete(task)
 
+    def run_all_ready(self) -> None:
+        while ready := self.ready():
+            self.run(ready[0])
+
     def needed_first(self, task: Task, goal: Task) -> Task | None:
         """The task that must run before an unfinished one can, or None if that is ready."""
         obstacle = task.obstacle()
         if obstacle is None or isinstance(obstacle, Task):
             return obstacle
+        # So that the error names only what is really stuck.
+        self.run_all_ready()
         raise self.executor.nothing_can_run(goal)
 
     def force(self, task: Task) -> None:
@@ -80,8 +86,7 @@ class Eager(Untimed):
     """A task runs as soon as it is ready."""
 
     def catch_up(self) -> None:
-        while ready := self.ready():
-            self.run(ready[0])
+        self.run_all_ready()
 
 
 class Shuffled(Untimed):

@@ -10,10 +10,18 @@ from torch import Tensor
 
 from npurt import current_runtime
 from npusim.torch._compat import private
-from npusim.torch._ops.spec import Kernel, define
+from npusim.torch._ops.spec import Kernel, define, everywhere
+
+
+def _equal(kernel: Kernel, first: Tensor, second: Tensor) -> Any:
+    """Hardware compares, reduces, and reads the answer."""
+    if first.device != second.device:
+        return kernel(first, second)  # It raises the error for that.
+    return first.shape == second.shape and bool(torch.eq(first, second).all())
+
 
 define("sum mean", is_one_kernel=True)
-define("equal", takes_host_scalars=False)
+define("equal", takes_host_scalars=False, prepare=everywhere(_equal))
 
 
 class _SharedAmongTies(torch.autograd.Function):
