@@ -181,7 +181,13 @@ def _op(profile: Profile, name: str, flops: int, *layouts: Layout) -> Op:
 
 
 def _issue(
-    runtime: Runtime, device: int, op: Op, action: Action, reads: Sequence[View], writes: Sequence[View]
+    runtime: Runtime,
+    device: int,
+    op: Op,
+    action: Action,
+    reads: Sequence[View],
+    writes: Sequence[View],
+    pure: bool = True,
 ) -> None:
     read: tuple[Span, ...] = ()
     written: tuple[Span, ...] = ()
@@ -191,19 +197,25 @@ def _issue(
         if storage.runtime is not runtime and storage.allocation is not None:
             raise RuntimeError(f"{op.name} got tensors that belong to different simulations")
         if storage.private:
-            return _issue_converted(runtime, device, op, action, reads, writes)
+            return _issue_converted(runtime, device, op, action, reads, writes, pure)
         if runtime.data:
             arrays.append(view.array())
     for view in reads:
         read += view.cached_spans or view.spans()
     for view in writes:
         written += view.cached_spans or view.spans()
-    command = Command(op, here(), read, written, action if runtime.data else None, tuple(arrays))
+    command = Command(op, here(), read, written, action if runtime.data else None, tuple(arrays), not pure)
     runtime.issuer.issue(command, runtime.host.current_stream(device))
 
 
 def _issue_converted(
-    runtime: Runtime, device: int, op: Op, action: Action, reads: Sequence[View], writes: Sequence[View]
+    runtime: Runtime,
+    device: int,
+    op: Op,
+    action: Action,
+    reads: Sequence[View],
+    writes: Sequence[View],
+    pure: bool = True,
 ) -> None:
     """Work on base-format copies: one for each storage, so that no write to a second view of it is lost."""
     private = {view.storage: view for view in (*reads, *writes) if view.storage.private}
@@ -212,7 +224,7 @@ def _issue_converted(
     def converted(views: Sequence[View]) -> list[View]:
         return [View(plain.get(view.storage, view).storage, view.layout, view.offset) for view in views]
 
-    _issue(runtime, device, op, action, converted(reads), converted(writes))
+    _issue(runtime, device, op, action, converted(reads), converted(writes), pure)
     for view in writes:
         if view.storage in plain:
             copying.from_base_format(view, plain.pop(view.storage))
@@ -223,12 +235,17 @@ def launch(
     reads: Sequence[Tensor] = (),
     writes: Sequence[Tensor] = (),
     duration: float | None = None,
+    *,
+    pure: bool = False,
 ) -> None:
     """Queue a kernel on the current stream of its tensors' device.
 
     When the task runs, `fn` gets a read-only numpy view of each of `reads`, then a view of each of `writes`.
     The tensors are on one device or in pinned memory. `duration` is in seconds; by default it is what the
     profile gives a kernel that moves those bytes. With `data=False`, `fn` is never called.
+
+    `pure=True` promises that `fn` touches only its `reads` and `writes`. Without it, exploration takes it that
+    `fn` may print, or use Python objects that other code changes, and varies when it runs.
     """
     if not callable(fn):
         raise TypeError(f"launch() expected a function, not {type(fn).__name__}")
@@ -258,7 +275,7 @@ def launch(
     duration_ns = runtime.profile.timing.kernel_ns(nbytes, 0) if duration is None else round(duration * 1e9)
     op = Op(getattr(fn, "__name__", "kernel"), COMPUTE, duration_ns, nbytes)
     inputs = [materialized(tensor).adopted_by(runtime) for tensor in reads]
-    _issue(runtime, device, op, action, inputs, [tensor.adopted_by(runtime) for tensor in writes])
+    _issue(runtime, device, op, action, inputs, [tensor.adopted_by(runtime) for tensor in writes], pure)
 
 
 def _check_launchable(tensor: Tensor) -> None:
