@@ -17,11 +17,11 @@ from npusim._runner.program import INTERRUPTED
 from npusim._support.files import replacing
 from npusim.cli.options import FOUND_ERRORS, PROGRAM_SETTINGS, OutputFile, program_options, read_program
 from npusim.exploring import MAX_JOBS
-from npusim.exploring.cluster import dask_executor
+from npusim.exploring._processes.cluster import dask_executor
+from npusim.exploring._processes.workers import dispatching
 from npusim.exploring.results import Exploration, Outcome
 from npusim.exploring.running import Subject
 from npusim.exploring.search import Search, Settings, Strategy, check_timeout
-from npusim.exploring.workers import dispatching
 from npusim.report.json_file import finding_fields
 
 
@@ -66,29 +66,36 @@ def command(
     program, spelling, given = read_program(**options)
     defaults = {name: value for name, value in given.items() if value is not None} | {"on_finding": "collect"}
     Options.checked(**defaults)
-    status = 0
+    was_interrupted = False
     with ExitStack() as stack:
-        executor, threads = stack.enter_context(dask_executor(cluster)) if cluster else (None, None)
-        engine = stack.enter_context(
-            dispatching(Subject(program, defaults), spelling, timeout, jobs or threads, executor)
+        executor = None
+        if cluster:
+            executor, threads = stack.enter_context(dask_executor(cluster))
+            jobs = jobs or threads
+        run_queue = stack.enter_context(
+            dispatching(Subject(program, defaults), spelling, timeout, jobs, executor)
         )
-        bar = stack.enter_context(_Bar())
-        search = Search(engine, settings, bar.show)
+        bar = stack.enter_context(_ProgressBar())
+        search = Search(run_queue, settings, bar.show)
         try:
             search.run()
         except KeyboardInterrupt:
-            search.limit("it was interrupted")
-            status = INTERRUPTED
+            search.add_limit("it was interrupted")
+            was_interrupted = True
     result = search.result
     click.echo(result, err=True)
     if token := _token_to_try(result):
         click.echo(f"To repeat one: {_replay_command(token, options)}", err=True)
     if json_path is not None:
         _write_json(json_path, result)
-    return FOUND_ERRORS if result.findings else status or int(result.failed)
+    if result.findings:
+        return FOUND_ERRORS
+    if was_interrupted:
+        return INTERRUPTED
+    return int(result.failed)
 
 
-class _Bar(Progress):
+class _ProgressBar(Progress):
     """Shown only on a terminal. The total of an exhaustive search grows as it finds more to try."""
 
     def __init__(self) -> None:
@@ -105,9 +112,11 @@ class _Bar(Progress):
 
 
 def _token_to_try(result: Exploration) -> str | None:
-    failures = (outcome for outcome in result.outcomes if outcome.failed)
-    telling = [*(witness.outcome for witness in result.witnesses), *failures, *result.outcomes[1:]]
-    return telling[0].token if telling else None
+    """The token of a witness, or else of a failure, or else of an outcome other than the plain schedule's."""
+    outcomes = [witness.outcome for witness in result.witnesses]
+    outcomes += [outcome for outcome in result.outcomes if outcome.failed]
+    outcomes += result.outcomes[1:]
+    return outcomes[0].token if outcomes else None
 
 
 def _replay_command(token: str, options: dict[str, Any]) -> str:
@@ -115,7 +124,10 @@ def _replay_command(token: str, options: dict[str, Any]) -> str:
     for name in ("profile", "spelling", "devices", "memory", "alloc_conf"):
         if options[name] is not None:
             words += f"--{name.replace('_', '-')}", str(options[name])
-    words += [flag for flag, name in (("--no-data", "no_data"), ("-m", "is_module")) if options[name]]
+    if options["no_data"]:
+        words.append("--no-data")
+    if options["is_module"]:
+        words.append("-m")
     return shlex.join([*words, options["script"], *options["args"]])
 
 

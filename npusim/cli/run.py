@@ -14,6 +14,7 @@ import npusim.torch
 from npurt import (
     SCHEDULES,
     ConfigError,
+    DeadlockError,
     OnFinding,
     RaceError,
     Runtime,
@@ -29,7 +30,7 @@ from npusim.cli.options import FOUND_ERRORS, PROGRAM_SETTINGS, OutputFile, progr
 from npusim.cli.signals import TERMINATED, Notices, before_termination
 
 if TYPE_CHECKING:
-    from npusim.exploring.replaying import Replay
+    from npusim.exploring.replaying import ScriptReplay
 
 
 @click.command("run", context_settings=PROGRAM_SETTINGS)
@@ -59,9 +60,10 @@ def command(
     Exits 3 if it has an ordering bug, 2 on a usage error, and otherwise with the script's own status.
     """
     program, spelling, defaults = read_program(**options)
-    replay = None if token is None else _replay_of(token, options["schedule"])
+    replay = None if token is None else _replay_of(token, program, spelling, defaults)
     runs: list[report.Observed] = []
-    streams, notices = (sys.stdout, sys.stderr), Notices()
+    streams = sys.stdout, sys.stderr
+    notices = Notices()
 
     def on_start(runtime: Runtime) -> None:
         runs.append(report.Observed(Simulation.of(runtime)))
@@ -70,7 +72,7 @@ def command(
 
     supervisor = Supervisor(
         on_start,
-        forced_schedule=None if replay is None else replay.schedule_for,
+        forced_schedule=None if replay is None else replay.controlled.schedule_for,
         keep_trace=bool(trace or html),
         memory_history=bool(snapshot),
         **defaults,
@@ -97,10 +99,12 @@ def command(
     with children.gathering() as mailbox, supervisor:
         npusim.torch.install_on_import(spelling)
         if replay is not None:
-            replay.prepare(spelling)
+            replay.start()
         with before_termination(lambda: conclude(TERMINATED), mailbox.close):
             status = _run(program, supervisor)
-        mismatch = replay.mismatch() if replay is not None and status != INTERRUPTED else None
+        mismatch = None
+        if replay is not None and status != INTERRUPTED:
+            mismatch = replay.end()
         # From here on an exception is safe, and it removes the draft of a file.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
         status = conclude(status)
@@ -113,18 +117,22 @@ def _has_errors(runtime: Runtime) -> bool:
     return any(finding.severity == "error" for finding in Simulation.of(runtime).findings)
 
 
-def _replay_of(token: str, schedule: str | None) -> "Replay":
-    from npusim.exploring.replaying import Replay, restart_with_fixed_hashes
+def _replay_of(
+    token: str, program: Program, spelling: str | None, defaults: dict[str, Any]
+) -> "ScriptReplay":
+    from npusim.exploring.replaying import ScriptReplay, restart_with_fixed_hashes
 
-    if schedule is not None:
+    if defaults["schedule"] is not None:
         raise ConfigError("--replay gives the schedule, so it cannot be used with --schedule")
     restart_with_fixed_hashes(token)
-    return Replay(token)
+    return ScriptReplay(token, program, spelling, defaults)
 
 
 def _run(program: Program, supervisor: Supervisor) -> int:
     """Run the program, complete the work that it left, and return the program's own status."""
-    status, process, streams = 0, os.getpid(), (sys.stdout, sys.stderr)
+    status = 0
+    process = os.getpid()
+    streams = sys.stdout, sys.stderr
     try:
         program.execute()
     except BaseException as error:
@@ -134,10 +142,12 @@ def _run(program: Program, supervisor: Supervisor) -> int:
     if os.getpid() != process:
         sys.exit(status)  # The program forked, and the report is its parent's to give.
     sys.stdout, sys.stderr = streams
-    for runtime in supervisor.runtimes if status != INTERRUPTED else ():
+    if status == INTERRUPTED:
+        return status
+    for runtime in supervisor.runtimes:
         try:
             runtime.waits.finish()
-        except (RaceError, TaskError, KeyboardInterrupt) as error:
+        except (RaceError, TaskError, DeadlockError, KeyboardInterrupt) as error:
             print_error(error)
             status = status or exit_status(error)
     return status

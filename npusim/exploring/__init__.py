@@ -1,15 +1,29 @@
-"""Running a program under many schedules, to find all that hardware could make of it."""
+"""Running a program under many schedules, to find all that hardware could make of it.
+
+From the top down:
+
+search, witnesses    which schedules to run, and the smallest that shows a race's harm
+tokens, migration    a schedule as text; `replaying` checks that a program still fits one
+running, _processes  calling the program, in this process or in others
+controlled_run       one run under one schedule; `repeatability` fixes all else that could vary
+schedule             the schedule of a simulation, with its parts: `conflicts`, `ordering`, `side_effects`,
+                     `polling`, `placement`, `gates` and `reads`
+choices              a schedule as a sequence of choices
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Executor
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import npusim.torch
 from npurt import ConfigError, Options, current_defaults, load_suppressions
-from npusim.exploring.replaying import Replay
+from npusim.exploring import migration, tokens
+from npusim.exploring.replaying import mismatch
 from npusim.exploring.results import Exploration, Outcome, Witness
 from npusim.exploring.running import Subject, in_this_process
 from npusim.exploring.search import Search, Settings, Strategy, check_count, check_timeout, one_by_one
@@ -45,25 +59,27 @@ def explore(
     if jobs is None and executor is None and timeout is None:
         with in_this_process(subject) as runner:
             return Search(one_by_one(runner.run), settings).run()
-    from npusim.exploring.workers import dispatching
+    from npusim.exploring._processes.workers import dispatching
 
-    check_count("jobs", 1 if jobs is None else jobs, 1, MAX_JOBS)
+    if jobs is not None:
+        check_count("jobs", jobs, 1, MAX_JOBS)
     check_timeout(timeout)
     if executor is not None and not hasattr(executor, "submit"):
         raise ConfigError(f"executor must be a concurrent.futures executor, not {type(executor).__name__}")
-    with dispatching(subject, npusim.torch.installed(), timeout, jobs, executor) as engine:
-        return Search(engine, settings).run()
+    with dispatching(subject, npusim.torch.installed(), timeout, jobs, executor) as run_queue:
+        return Search(run_queue, settings).run()
 
 
 def replay(fn: Callable[[], Any], token: str, **options: Any) -> Outcome:
     """Call `fn` under the schedule of a token. Raises ConfigError if it no longer matches the token."""
-    steering = Replay(token)
+    decoded = tokens.decode(token)
     with in_this_process(_subject(fn, options)) as runner:
-        outcome = runner.steer(steering)
-    if mismatch := steering.mismatch():
-        raise ConfigError(mismatch)
-    outcome.token, outcome.count, outcome.first = token, 1, 1
-    return outcome
+        run = cache(runner.run)  # The trial run that matches a version 1 token is also its replay.
+        report = run(migration.spec_of(decoded, run))
+    if problem := mismatch(decoded, report):
+        raise ConfigError(problem)
+    assert report.outcome is not None
+    return replace(report.outcome, token=token, count=1, first=1)
 
 
 def _subject(fn: Callable[[], Any], options: dict[str, Any]) -> Subject:

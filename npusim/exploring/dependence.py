@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from zlib import crc32
 
-from npurt import Runtime, Span, Stream, Task, regions, sites
+from npurt import Gate, Runtime, Span, Stream, Task, regions, sites
 
 
 def unordered(runtime: Runtime, stream: Stream | None) -> list[Task]:
@@ -13,7 +13,7 @@ def unordered(runtime: Runtime, stream: Stream | None) -> list[Task]:
     found: list[Task] = []
     for other in runtime.devices.streams():
         if other is not stream and other.last is not None and not other.last.done:
-            ordered = stream.ordered_through(other) if stream else 0
+            ordered = 0 if stream is None else stream.ordered_through(other)
             found += [task for task in other.unfinished() if task.id > ordered]
     return found
 
@@ -49,25 +49,27 @@ def prerequisites(task: Task) -> dict[Stream, int]:
     while wanted:
         task = wanted.pop()
         seen = through.get(task.stream, 0)
-        if task.id > seen and not task.done:
-            through[task.stream] = task.id
-            wanted += [
-                each.awaited
-                for each in task.stream.unfinished()
-                if each.awaited and seen < each.id <= task.id
-            ]
+        if task.done or task.id <= seen:
+            continue
+        through[task.stream] = task.id
+        for each in task.stream.unfinished():
+            if each.id > task.id:
+                break
+            if each.id > seen and each.awaited is not None:
+                wanted.append(each.awaited)
     return through
 
 
 def earliest_end(task: Task) -> int:
-    """When the task ends if it and its prerequisites run with no delay."""
+    """When the task ends if it and its prerequisites run with no delay. None may wait at a closed gate."""
     needed = prerequisites(task)
-    tasks = [each for stream, id in needed.items() for each in stream.unfinished() if each.id <= id]
-    ends: dict[Task, int] = {}
+    tasks = [each for stream, last_id in needed.items() for each in stream.unfinished() if each.id <= last_id]
+    ends: dict[Gate, int] = {}
     free_at = {stream: stream.free_at for stream in needed}
     for each in sorted(tasks, key=lambda each: each.id):
-        awaited = ends.get(each.awaited, each.awaited.end) if each.awaited else 0
-        start = max(each.issued, each.submitted, free_at[each.stream], awaited)
+        start = max(each.issued, each.submitted, free_at[each.stream])
+        if each.gate is not None:
+            start = max(start, ends.get(each.gate, each.gate.end))
         ends[each] = free_at[each.stream] = start + each.op.duration_ns
     return ends.get(task, task.end)
 

@@ -1,47 +1,87 @@
-"""Repeating the schedule of a token."""
+"""Repeating the schedule of a token, and checking that the program still fits it."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
-from npusim.exploring import tokens
-from npusim.exploring.steering import Steering, fixed_hashes, prepare_process
+from npurt import Options
+from npusim._runner.program import Program
+from npusim.exploring import migration, tokens
+from npusim.exploring.choices import ScheduleSpec
+from npusim.exploring.controlled_run import ControlledRun, RunReport
+from npusim.exploring.repeatability import environment_with_fixed_hashes, prepare_process
+from npusim.exploring.results import Outcome
+from npusim.exploring.running import Subject
+from npusim.exploring.search import run_one
+from npusim.exploring.tokens import NO_FINGERPRINT, Token
+
+# How long a trial run of a script may take. That of a token whose own run hung would take all of it.
+_TRIAL_SECONDS = 120
+_TRIAL_SECONDS_IF_IT_MAY_HANG = 10
+
+
+class ScriptReplay:
+    """For a process that exists to replay one script. Raises ConfigError if the token is malformed."""
+
+    def __init__(
+        self, token: str, program: Program, spelling: str | None, defaults: Mapping[str, Any]
+    ) -> None:
+        self._token = tokens.decode(token)
+        self._spelling = spelling
+        self._stack = ExitStack()
+        spec = self._token.spec
+        if self._token.version < tokens.VERSION:
+            spec = self._migrate(program, defaults)
+        self.controlled = ControlledRun(spec)
+
+    def start(self) -> None:
+        """Make this process start the script as exploration did."""
+        prepare_process(self._spelling)
+        self._stack.enter_context(self.controlled.repeatably())
+
+    def end(self) -> str | None:
+        """Once the script has ended: the `mismatch`, if there is one."""
+        self._stack.close()
+        return mismatch(self._token, self.controlled.report(Outcome()))
+
+    def _migrate(self, program: Program, defaults: Mapping[str, Any]) -> ScheduleSpec:
+        """The trial runs take place in another process, as exploration's did, and so leave this one as it is."""
+        from npusim.exploring._processes.workers import dispatching
+
+        given = {name: value for name, value in defaults.items() if value is not None}
+        given["on_finding"] = "collect"
+        Options.checked(**given)
+        timeout = _TRIAL_SECONDS
+        if self._token.fingerprint == NO_FINGERPRINT:
+            timeout = _TRIAL_SECONDS_IF_IT_MAY_HANG
+        with dispatching(
+            Subject(program, given), self._spelling, timeout, jobs=1, executor=None
+        ) as run_queue:
+            return migration.spec_of(self._token, partial(run_one, run_queue))
 
 
 def restart_with_fixed_hashes(token: str) -> None:
     """If this process was started to replay the token, start it again so that sets keep exploration's order."""
     if "PYTHONHASHSEED" not in os.environ and any(token in word for word in sys.orig_argv):
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], fixed_hashes())
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment_with_fixed_hashes())
 
 
-class Replay(Steering):
-    """Raises ConfigError if the token is malformed."""
-
-    def __init__(self, token: str) -> None:
-        plan, self._expected = tokens.decode(token)
-        super().__init__(plan)
-        self._token = token
-        self._pinned = ExitStack()
-
-    def prepare(self, spelling: str | None) -> None:
-        """Make this process start a script as exploration did. That lasts until `mismatch`."""
-        prepare_process(spelling)
-        self._pinned.enter_context(self.repeatably())
-
-    def mismatch(self) -> str | None:
-        """Once the program has ended: what to tell the user, unless it did what the token's run did."""
-        self._pinned.close()
-        if self._expected == tokens.NO_FINGERPRINT:
-            reason = "that run crashed or timed out, and this one ended"
-        elif self.chooser.unmet:
-            reason = f"it offered only {len(self.chooser.made)} of the schedule's choices"
-        elif self.fingerprint() != self._expected:
-            reason = "it issued other tasks or offered other choices"
-        else:
-            return None
-        return (
-            f"the program no longer matches the token {self._token}: {reason}. "
-            "Give the arguments and options that it was explored with, or explore it again"
-        )
+def mismatch(token: Token, replayed: RunReport) -> str | None:
+    """What to tell the user, unless the replay did what the token's own run did."""
+    if token.fingerprint == NO_FINGERPRINT:
+        reason = "that run crashed or timed out, and this one ended"
+    elif not replayed.met_all_departures:
+        reason = f"it offered only {len(replayed.choices)} of the schedule's choices"
+    elif replayed.fingerprint != token.fingerprint:
+        reason = "it issued other tasks or offered other choices"
+    else:
+        return None
+    return (
+        f"the program no longer matches the token {token.text}: {reason}. "
+        "Give the arguments and options that it was explored with, or explore it again"
+    )

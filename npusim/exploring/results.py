@@ -12,18 +12,25 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from npurt import Finding, Place
 
 Ending: TypeAlias = Literal["returned", "raised", "crashed", "timed out"]
-FindingKey: TypeAlias = tuple[str, frozenset[Place]]
 
 _SHOWN_OUTCOMES = 10
 _SHOWN_LINES = 8
+_COMPARED_LINES = 2000
 _brief = reprlib.Repr()
 _brief.maxlist = _brief.maxtuple = _brief.maxdict = 16
 _brief.maxstring = _brief.maxother = 160
 
 
-def finding_key(finding: Finding) -> FindingKey:
+class FindingKey(NamedTuple):
     """What makes two runs' findings the same one: the kind, and the lines of the accesses."""
-    return finding.kind, frozenset(site.place for site in finding.sites if not site.is_allocation)
+
+    kind: str
+    places: frozenset[Place]
+
+
+def finding_key(finding: Finding) -> FindingKey:
+    places = frozenset(site.place for site in finding.sites if not site.is_allocation)
+    return FindingKey(finding.kind, places)
 
 
 @dataclass
@@ -106,14 +113,16 @@ class Witness:
         if self.outcome.summary != self.expected.summary:
             lines.append(f"  the program {self.outcome.summary}; in order, it {self.expected.summary}")
         if self.outcome.stdout != self.expected.stdout:
-            right, wrong = (
-                _last(outcome.stdout.splitlines(), 2000) for outcome in (self.expected, self.outcome)
-            )
-            changes = [line for line in difflib.unified_diff(right, wrong, n=0) if not line.startswith("@@")][
-                2:
-            ]
-            lines += ["  its output changes:", *(f"    {line}" for line in changes[:_SHOWN_LINES])]
+            lines.append("  its output changes:")
+            lines += (f"    {line}" for line in self._changed_output()[:_SHOWN_LINES])
         return "\n".join(lines)
+
+    def _changed_output(self) -> list[str]:
+        right = _last(self.expected.stdout.splitlines(), _COMPARED_LINES)
+        wrong = _last(self.outcome.stdout.splitlines(), _COMPARED_LINES)
+        # A diff starts with two lines that name its files.
+        diff = list(difflib.unified_diff(right, wrong, n=0))[2:]
+        return [line for line in diff if not line.startswith("@@")]
 
 
 @dataclass
@@ -164,8 +173,10 @@ class Exploration:
         for finding in self.findings:
             witness = witnesses.get(finding_key(finding))
             yield str(finding)
-            if witness or finding.kind != "overlap":
-                yield indent(str(witness or "no schedule that was run shows wrong values from this"), "  ")
+            if witness is not None:
+                yield indent(str(witness), "  ")
+            elif finding.kind != "overlap":
+                yield "  no schedule that was run shows wrong values from this"
             yield ""
         # Failures first, since the list may be cut short.
         outcomes = sorted(self.outcomes, key=lambda outcome: (not outcome.status, not outcome.findings))
@@ -182,7 +193,7 @@ class Exploration:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _last(lines: list[str], most: int = _SHOWN_LINES) -> list[str]:

@@ -1,4 +1,4 @@
-"""Running a function or a script under one plan after another, in this process."""
+"""Running a function or a script under one schedule after another, in this process."""
 
 from __future__ import annotations
 
@@ -14,20 +14,25 @@ from contextvars import copy_context
 from threading import RLock
 from typing import IO, Any, NamedTuple
 
+import trio
+
 import npusim.torch
-from npurt import RaceError, Supervisor, TaskError, current_runtime, entered
+from npurt import DeadlockError, RaceError, Supervisor, TaskError, current_runtime, entered
 from npusim._runner.program import Program, exit_status
 from npusim._simulation import trio_api
 from npusim.exploring import values
-from npusim.exploring.choices import Choice, Plan
+from npusim.exploring.choices import Choice, ScheduleSpec
+from npusim.exploring.controlled_run import ControlledRun, OutcomeKey, RunReport
+from npusim.exploring.repeatability import generators_restored, no_garbage_collection
 from npusim.exploring.results import Outcome
-from npusim.exploring.steering import OutcomeKey, Run, Steering, generators_kept, no_collection
 
 # The stacks in findings end at a frame whose module sets this.
 _STARTS_USER_CODE = True
 
 # Standard output and the supervisor belong to the process, so two threads cannot explore at once.
 _one_at_a_time = RLock()
+# The packages whose frames only start the program, or act for it.
+_HIDDEN_PACKAGES = ("npusim", "npurt", "runpy", "trio")
 
 
 class Subject(NamedTuple):
@@ -87,27 +92,25 @@ class Runner:
         program = subject.program
         self._call: Callable[[], Any] = program.execute if isinstance(program, Program) else program
 
-    def run(self, plan: Plan, on_choice: Callable[[Choice], None] | None = None) -> Run:
-        with no_collection():
-            steering = Steering(plan, on_choice)
+    def run(self, spec: ScheduleSpec, on_choice: Callable[[Choice], None] | None = None) -> RunReport:
+        with no_garbage_collection():
+            controlled = ControlledRun(spec, on_choice)
             # In a context of its own, as the current stream would keep the simulation alive.
-            run = steering.conclude(copy_context().run(self.steer, steering), self._known)
-            # The collector must not start before the simulation is garbage, or it would age it and look again.
-            del steering
-        self._known.add(run.key)
-        return run
+            outcome = copy_context().run(self._outcome_of, controlled)
+            report = controlled.report(outcome, self._known)
+            # The simulation must be garbage before the collector starts, which would otherwise keep it for long.
+            del controlled, outcome
+        self._known.add(report.key)
+        return report
 
-    def steer(self, steering: Steering) -> Outcome:
+    def _outcome_of(self, controlled: ControlledRun) -> Outcome:
         outcome = Outcome()
-        with (
-            steering.repeatably(),
-            Supervisor(forced_schedule=steering.schedule_for, **self.subject.defaults) as supervisor,
-        ):
+        supervisor = Supervisor(forced_schedule=controlled.schedule_for, **self.subject.defaults)
+        with controlled.repeatably(), supervisor, ExitStack() as stack:
             if self._is_nested:
-                with entered(supervisor.default_runtime()):
-                    self._execute(outcome, supervisor, steering)
-            else:
-                self._execute(outcome, supervisor, steering)
+                stack.enter_context(entered(supervisor.default_runtime()))
+            self._execute(outcome, supervisor, controlled)
+        # The program may have replaced or closed standard output.
         if sys.stdout is not self.output.stream or sys.stdout.closed:
             with suppress(ValueError):
                 sys.stdout.flush()
@@ -115,7 +118,7 @@ class Runner:
         outcome.stdout = self.output.take()
         return outcome
 
-    def _execute(self, outcome: Outcome, supervisor: Supervisor, steering: Steering) -> None:
+    def _execute(self, outcome: Outcome, supervisor: Supervisor, controlled: ControlledRun) -> None:
         try:
             outcome.value = _awaited(self._call())
         except KeyboardInterrupt:
@@ -125,11 +128,11 @@ class Runner:
         for runtime in supervisor.runtimes:
             try:
                 runtime.waits.finish()
-            except (RaceError, TaskError) as error:
+            except (RaceError, TaskError, DeadlockError) as error:
                 if not outcome.status:
                     note_error(outcome, error)
-        steering.end_program()
-        outcome.findings = steering.findings()
+        controlled.end_program()
+        outcome.findings = controlled.error_findings()
         try:
             outcome.value = values.detach(outcome.value)
         except TaskError as error:
@@ -141,26 +144,41 @@ def _awaited(value: Any) -> Any:
 
 
 def note_error(outcome: Outcome, error: BaseException) -> None:
-    outcome.value, outcome.status = None, exit_status(error)
+    """Make the outcome that of a program which ended with this exception."""
+    outcome.value = None
+    outcome.status = exit_status(error)
     if isinstance(error, SystemExit) and (error.code is None or isinstance(error.code, int)):
         outcome.status &= 0xFF
         return
     error = trio_api.sole_error(error)
+    if isinstance(error, trio.TrioInternalError) and isinstance(error.__cause__, DeadlockError):
+        error = error.__cause__  # The simulated clock raised it, and trio wraps whatever a clock raises.
     outcome.ending = "raised"
-    message = "; ".join(map(repr, error.exceptions)) if isinstance(error, BaseExceptionGroup) else str(error)
-    outcome.error = values.without_addresses(f"{type(error).__name__}: {message}".removesuffix(": "))
-    frames = [
+    outcome.error = values.without_addresses(_name_and_message(error))
+    npusim.torch.explain(error)
+    outcome.details = _users_traceback(error)
+
+
+def _name_and_message(error: BaseException) -> str:
+    message = str(error)
+    if isinstance(error, BaseExceptionGroup):
+        message = "; ".join(map(repr, error.exceptions))
+    return f"{type(error).__name__}: {message}".removesuffix(": ")
+
+
+def _users_traceback(error: BaseException) -> str:
+    """The frames of the user's own code, and the error's notes."""
+    frames = (
         (frame, line)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("npusim", "npurt", "runpy", "trio")
-    ]
-    npusim.torch.explain(error)
-    notes = (f"{note}\n" for note in getattr(error, "__notes__", ()))
-    outcome.details = "".join([*traceback.StackSummary.extract(iter(frames)).format(), *notes])
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _HIDDEN_PACKAGES
+    )
+    notes = [f"{note}\n" for note in getattr(error, "__notes__", ())]
+    return "".join(traceback.StackSummary.extract(frames).format() + notes)
 
 
 @contextmanager
 def in_this_process(subject: Subject) -> Iterator[Runner]:
     output = Output()
-    with output.file, _one_at_a_time, output.captured(), generators_kept():
+    with output.file, _one_at_a_time, output.captured(), generators_restored():
         yield Runner(subject, output)

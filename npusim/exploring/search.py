@@ -1,4 +1,4 @@
-"""The two searches. Plans are made and their runs are read in one fixed order, whoever runs them."""
+"""The two searches. Schedules are queued and their reports are read in one fixed order, whoever runs them."""
 
 from __future__ import annotations
 
@@ -6,23 +6,24 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import cycle, islice
 from typing import Literal, TypeAlias, get_args
 
 import xxhash
 
 from npurt import ConfigError
-from npusim.exploring.choices import FREE, UNSEEN, Lottery, Plan
+from npusim.exploring.choices import Kind, PctSeed, ScheduleSpec
+from npusim.exploring.controlled_run import OutcomeKey, RunReport
 from npusim.exploring.results import Exploration, Outcome, counted
-from npusim.exploring.steering import OutcomeKey, Run
 from npusim.exploring.tokens import MAX_DEPTH
-from npusim.exploring.witnesses import WitnessFinder
+from npusim.exploring.witnesses import Example, WitnessFinder
 
 Strategy: TypeAlias = Literal["exhaustive", "pct"]
-# Takes plans from a queue until it is empty and gives their runs in order. The queue grows meanwhile.
-Engine: TypeAlias = Callable[[deque[Plan]], Generator[tuple[Plan, Run], None, None]]
+# Runs the schedules of a queue until it is empty, and gives their reports in order. The queue grows meanwhile.
+RunQueue: TypeAlias = Callable[[deque[ScheduleSpec]], Generator[tuple[ScheduleSpec, RunReport], None, None]]
 
-_PCT_AHEAD = 1 << 16
+# How many PCT schedules may be queued at a time.
+_MOST_QUEUED = 1 << 16
 _UNREPEATABLE = (
     "the program does not repeat itself under one schedule (threads, the wall clock or kept state?)"
 )
@@ -54,144 +55,201 @@ def check_count(name: str, value: object, least: int, most: int) -> None:
 
 
 def check_timeout(seconds: object) -> None:
-    if seconds is not None and (
-        isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0
-    ):
+    if seconds is None:
+        return
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not seconds > 0:
         raise ConfigError(f"timeout must be a number of seconds above 0, not {seconds!r}")
 
 
-def one_by_one(run: Callable[[Plan], Run]) -> Engine:
-    def engine(queue: deque[Plan]) -> Generator[tuple[Plan, Run], None, None]:
+def one_by_one(run: Callable[[ScheduleSpec], RunReport]) -> RunQueue:
+    def run_queue(queue: deque[ScheduleSpec]) -> Generator[tuple[ScheduleSpec, RunReport], None, None]:
         while queue:
-            plan = queue.popleft()
-            yield plan, run(plan)
+            spec = queue.popleft()
+            yield spec, run(spec)
 
-    return engine
+    return run_queue
+
+
+def run_one(run_queue: RunQueue, spec: ScheduleSpec) -> RunReport:
+    ((_, report),) = run_queue(deque([spec]))
+    return report
 
 
 class Search:
     """`result` is kept up to date, so it holds all that was found even if `run` is interrupted."""
 
     def __init__(
-        self, engine: Engine, settings: Settings, on_progress: Callable[[Search], None] | None = None
+        self, run_queue: RunQueue, settings: Settings, on_progress: Callable[[Search], None] | None = None
     ) -> None:
         self.result = Exploration()
-        self.planned = 0
-        self._engine = engine
+        self._run_queue = run_queue
         self._settings = settings
         self._on_progress = on_progress
-        self._queue: deque[Plan] = deque()
+        self._queue: deque[ScheduleSpec] = deque()
+        # How many schedules have been queued, with those that have been run.
+        self._queued = 0
         self._outcomes: dict[OutcomeKey, Outcome] = {}
-        self._examples: list[tuple[Plan, Run]] = []
-        self._fatal: tuple[int, ...] = ()
-        # Plans that only move blocks, kept back until some run shows that this can matter.
-        self._parked: list[Plan] | None = []
-        self._lotteries: Iterator[Plan] | None = None
+        self._examples: list[Example] = []
+        self._failing_labels: tuple[int, ...] = ()
+        # Schedules that only move blocks. They are set aside until some run shows that this can matter.
+        self._placement_matters = False
+        self._set_aside: list[ScheduleSpec] = []
+        # See Note [Side effects].
+        self._has_side_effects = False
+        self._has_queued_side_effects = False
+        # For PCT: the reports of the schedules with no departure, and then the random schedules.
+        self._plain_runs: list[Example] = []
+        self._random_specs: Iterator[ScheduleSpec] | None = None
 
     def run(self) -> Exploration:
-        settings, result = self._settings, self.result
-        self._admit(Plan())
-        with closing(self._engine(self._queue)) as runs:
-            for plan, run in runs:
-                outcome = self._record(plan, run)
-                (self._branch if settings.strategy == "exhaustive" else self._draw)(plan, run)
-                if self._on_progress is not None:
-                    self._on_progress(self)
-                if settings.until_failure and outcome.failed and result.schedules < self.planned:
-                    self.limit("it stopped at the first failure")
+        self._enqueue(ScheduleSpec())
+        with closing(self._run_queue(self._queue)) as reports:
+            for spec, report in reports:
+                outcome = self._record(spec, report)
+                if self._settings.strategy == "exhaustive":
+                    self._continue_exhaustively(spec, report)
+                else:
+                    self._continue_at_random(spec, report)
+                self._show_progress()
+                if self._settings.until_failure and outcome.failed and self._unfinished:
+                    self.add_limit("it stopped at the first failure")
                     break
-        finder = WitnessFinder(self._run_for_witness, self._examples, lambda: self.limit(_UNREPEATABLE))
-        for finding in result.findings:
-            if witness := finder.find(finding):
-                result.witnesses.append(witness)
-        return result
+        self._find_witnesses()
+        return self.result
 
     @property
     def expected(self) -> int:
         """How many schedules will be run, for all that is known now."""
-        return self.planned if self._lotteries is None else self._settings.schedules
+        return self._queued if self._random_specs is None else self._settings.schedules
 
-    def limit(self, reason: str) -> None:
+    def add_limit(self, reason: str) -> None:
         if reason not in self.result.limits:
             self.result.limits.append(reason)
 
-    def _record(self, plan: Plan, run: Run) -> Outcome:
+    @property
+    def _unfinished(self) -> int:
+        return self._queued - self.result.schedules
+
+    def _show_progress(self) -> None:
+        if self._on_progress is not None:
+            self._on_progress(self)
+
+    def _record(self, spec: ScheduleSpec, report: RunReport) -> Outcome:
         result = self.result
         result.schedules += 1
-        result.tasks += run.tasks
-        outcome = self._outcomes.get(run.key)
+        result.tasks += report.tasks
+        outcome = self._outcomes.get(report.key)
         if outcome is None:
-            assert run.outcome is not None
-            outcome = self._outcomes[run.key] = run.outcome
+            assert report.outcome is not None
+            outcome = self._outcomes[report.key] = report.outcome
             outcome.first = result.schedules
             result.outcomes.append(outcome)
             if outcome.findings:
-                self._examples.append((plan, run))
+                self._examples.append(Example(spec, report))
         outcome.count += 1
-        result.refused += (call for call in run.refused if call not in result.refused)
-        for reason in run.cuts:
-            self.limit(reason)
-        if run.strayed:
-            self.limit(_UNREPEATABLE)
+        result.refused += (call for call in report.refused if call not in result.refused)
+        for reason in report.limits:
+            self.add_limit(reason)
+        if not report.met_all_departures:
+            self.add_limit(_UNREPEATABLE)
+        if report.kernels:
+            self._has_side_effects = True
         return outcome
 
-    def _admit(self, plan: Plan) -> bool:
-        if self.planned == self._settings.schedules:
-            self.limit(f"it reached its limit of {counted(self.planned, 'schedule')}")
+    def _enqueue(self, spec: ScheduleSpec) -> bool:
+        """False if the budget has no room for it."""
+        if self._queued == self._settings.schedules:
+            self.add_limit(f"it reached its limit of {counted(self._queued, 'schedule')}")
             return False
-        self.planned += 1
-        self._queue.append(plan)
+        self._queued += 1
+        self._queue.append(spec)
         return True
 
-    def _has_new_failures(self, run: Run) -> bool:
-        """Only a run can tell that a task fails, and so conflicts with more than its bytes say."""
-        new = [label for label in run.failed if label not in self._fatal]
-        self._fatal += tuple(new)
+    def _learn_failures(self, report: RunReport) -> bool:
+        """Whether a task has failed that no run saw fail before. It conflicts with more than its bytes say."""
+        new = tuple(label for label in report.failed_labels if label not in self._failing_labels)
+        self._failing_labels += new
         return bool(new)
 
-    def _branch(self, plan: Plan, run: Run) -> None:
-        """Breadth first: the schedules with the fewest departures show most bugs, and are the simplest."""
-        if self._has_new_failures(run):
-            self._admit(Plan(fatal=self._fatal))
-        if plan.fatal != self._fatal:
-            return
-        if run.placement_matters and self._parked is not None:
-            parked, self._parked = self._parked, None
-        else:
-            parked = []
-        start = plan.departures[-1].number + 1 if plan.departures else 0
-        for choice in run.choices[start:]:
-            for taken in range(1, choice.options):
-                child = Plan((*plan.departures, choice._replace(taken=taken)), plan.fatal)
-                if self._parked is not None and choice.kind in (FREE, UNSEEN):
-                    if len(self._parked) < self._settings.schedules:
-                        self._parked.append(child)
-                elif not self._admit(child):
+    def _enqueue_side_effects(self) -> bool:
+        """Queue the plain schedule in which side effects give choices, if that is needed and has not been done."""
+        if not self._has_side_effects or self._has_queued_side_effects:
+            return False
+        self._has_queued_side_effects = True
+        return self._enqueue(ScheduleSpec(failing_labels=self._failing_labels, varies_side_effects=True))
+
+    # The exhaustive search
+
+    def _continue_exhaustively(self, spec: ScheduleSpec, report: RunReport) -> None:
+        if self._learn_failures(report):
+            # The failure gives choices that no run so far was offered, so the search starts again.
+            self._enqueue(ScheduleSpec(failing_labels=self._failing_labels))
+            self._has_queued_side_effects = False
+        if spec.failing_labels == self._failing_labels:
+            self._placement_matters |= report.placement_matters
+            self._enqueue_children(spec, report)
+        if self._placement_matters:
+            for child in self._set_aside:
+                self._enqueue(child)
+            self._set_aside.clear()
+        if not self._unfinished:
+            self._enqueue_side_effects()
+
+    def _enqueue_children(self, spec: ScheduleSpec, report: RunReport) -> None:
+        """Queue each schedule that has one more departure, after this one's last.
+
+        That is breadth first: the schedules with the fewest departures show most bugs, and are the simplest.
+        """
+        start = spec.departures[-1].number + 1 if spec.departures else 0
+        for choice in report.choices[start:]:
+            can_wait = not self._placement_matters and choice.kind in (Kind.FREE, Kind.EARLY_UPLOADS)
+            for option in range(1, choice.options):
+                child = spec.with_departures([*spec.departures, choice._replace(taken=option)])
+                if can_wait:
+                    if len(self._set_aside) < self._settings.schedules:
+                        self._set_aside.append(child)
+                elif not self._enqueue(child):
                     return
-        for child in parked:
-            self._admit(child)
 
-    def _draw(self, plan: Plan, run: Run) -> None:
-        """The first run is the plain schedule, which tells how many choices there are."""
-        if self._lotteries is None:
-            if not self._has_new_failures(run) and not run.choices:
+    # PCT
+
+    def _continue_at_random(self, spec: ScheduleSpec, report: RunReport) -> None:
+        """The plain schedules come first, and tell how many choices there are."""
+        if self._random_specs is None:
+            if self._learn_failures(report) or report.choices:
+                self._plain_runs.append(Example(spec, report))
+            if self._enqueue_side_effects() or not self._plain_runs:
                 return
-            self.limit("it was a random sample")
-            lotteries = _lotteries(self._settings, max(len(run.choices), 1))
-            self._lotteries = (Plan(fatal=self._fatal, lottery=lottery) for lottery in lotteries)
-        for child in islice(self._lotteries, _PCT_AHEAD - (self.planned - self.result.schedules)):
-            self._admit(child)
+            self.add_limit("it was a random sample")
+            self._random_specs = self._draw_specs(self._settings.schedules - self._queued)
+        for child in islice(self._random_specs, _MOST_QUEUED - self._unfinished):
+            self._enqueue(child)
 
-    def _run_for_witness(self, plan: Plan) -> Run:
-        ((_, run),) = self._engine(deque([plan]))
+    def _draw_specs(self, count: int) -> Iterator[ScheduleSpec]:
+        """Each depth takes its turn, since a needless change of priority can hide a shallower bug.
+
+        With side effects, the schedules that vary them and those that do not take turns as well.
+        """
+        settings = self._settings
+        for number, plain in enumerate(islice(cycle(self._plain_runs), count)):
+            turn = number // len(self._plain_runs)
+            pct = PctSeed(
+                seed=xxhash.xxh32_intdigest(f"{settings.seed} {number}".encode()),
+                depth=1 + turn % settings.depth,
+                length=max(len(plain.report.choices), 1),
+            )
+            yield plain.spec._replace(failing_labels=self._failing_labels, pct=pct)
+
+    # Witnesses
+
+    def _find_witnesses(self) -> None:
+        finder = WitnessFinder(self._run_for_witness, self._examples, lambda: self.add_limit(_UNREPEATABLE))
+        for finding in self.result.findings:
+            if witness := finder.find(finding):
+                self.result.witnesses.append(witness)
+
+    def _run_for_witness(self, spec: ScheduleSpec) -> RunReport:
+        report = run_one(self._run_queue, spec)
         self.result.witness_runs += 1
-        if self._on_progress is not None:
-            self._on_progress(self)
-        return run
-
-
-def _lotteries(settings: Settings, length: int) -> Iterator[Lottery]:
-    """Each depth takes its turn, since a needless change of priority can hide a shallower bug."""
-    for number in range(settings.schedules - 1):
-        seed = xxhash.xxh32_intdigest(f"{settings.seed} {number}".encode())
-        yield Lottery(seed, 1 + number % settings.depth, length)
+        self._show_progress()
+        return report

@@ -26,17 +26,23 @@ def detach(value: Any, depth: int = _DEPTH) -> Any:
     if type(value) in _ATOMS or not depth:
         return value
     if isinstance(value, list | tuple):
-        if type(value) is list and _ATOMS.issuperset(map(type, value)):
-            return value[:]
-        items = [detach(item, depth - 1) for item in value]
-        if type(value) in (list, tuple):
-            return type(value)(items)
-        return value._make(items) if hasattr(value, "_make") else value
+        return _detach_sequence(value, depth)
     if isinstance(value, dict):
         return {key: detach(item, depth - 1) for key, item in value.items()}
     if isinstance(value, np.ndarray):
         return np.array(value)
     return _to_array(value) if _is_tensor(value) else value
+
+
+def _detach_sequence(value: Any, depth: int) -> Any:
+    if type(value) is list and _ATOMS.issuperset(map(type, value)):
+        return value[:]
+    items = [detach(item, depth - 1) for item in value]
+    if type(value) in (list, tuple):
+        return type(value)(items)
+    if hasattr(value, "_make"):  # A named tuple.
+        return value._make(items)
+    return value  # Nothing says how to make another of its class.
 
 
 def digest(*parts: object) -> int:

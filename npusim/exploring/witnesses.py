@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from npurt import Finding
-from npusim.exploring.choices import ORDER, UNSEEN, Choice, Plan, Step
+from npusim.exploring.choices import Choice, Kind, ScheduleSpec, Step
+from npusim.exploring.controlled_run import RunReport
+from npusim.exploring.reads import Read
 from npusim.exploring.results import Misread, Witness, finding_key
-from npusim.exploring.steering import Run
 
 Item = TypeVar("Item")
 
-_CANDIDATES = 8
-_SHRINK_TRIES = 64
+_MOST_EXAMPLES = 8
+_MOST_SHRINK_TRIES = 64
 _SHOWN_BYTES = 16
+
+
+class Example(NamedTuple):
+    """A schedule that the search has run."""
+
+    spec: ScheduleSpec
+    report: RunReport
 
 
 class WitnessFinder:
@@ -23,132 +30,163 @@ class WitnessFinder:
 
     def __init__(
         self,
-        run: Callable[[Plan], Run],
-        examples: Sequence[tuple[Plan, Run]],
+        run: Callable[[ScheduleSpec], RunReport],
+        examples: Sequence[Example],
         on_unrepeatable: Callable[[], None],
     ) -> None:
         self._run_afresh = run
         self._examples = examples
         self._on_unrepeatable = on_unrepeatable
-        self._runs: dict[object, Run] = {}
+        self._reports: dict[object, RunReport] = {}
 
     def find(self, finding: Finding) -> Witness | None:
         if finding.kind == "overlap":
             return None
         # A difference that the program shows is worth more than one that only a read saw.
-        for must_show in (True, False):
-            plan = next(
-                (each for each in self._candidates(finding) if self._differs(each, finding, must_show)), None
-            )
-            if plan is not None and (not must_show or self._repeats(self._reference(plan, finding))):
-                return self._build(plan, finding, must_show)
+        spec = self._first_that(self._changes_outcome, finding)
+        if spec is not None and self._repeats(self._with_race_in_order(spec, finding)):
+            return self._shrunk(spec, finding, self._changes_outcome)
+        spec = self._first_that(self._changes_a_read, finding)
+        if spec is not None:
+            return self._shrunk(spec, finding, self._changes_a_read)
         return None
 
-    def _repeats(self, plan: Plan) -> bool:
+    def _first_that(
+        self, does_harm: Callable[[ScheduleSpec, Finding], bool], finding: Finding
+    ) -> ScheduleSpec | None:
+        return next((spec for spec in self._candidates(finding) if does_harm(spec, finding)), None)
+
+    def _candidates(self, finding: Finding) -> Iterator[ScheduleSpec]:
+        """Schedules that reverse only this race, and then those that reverse others too, as it may need."""
+        key = finding_key(finding)
+        examples = [each for each in self._examples if key in each.report.key.findings][:_MOST_EXAMPLES]
+        specs = [
+            example.spec.with_departures([choice for choice in example.report.choices if choice.taken])
+            for example in examples
+        ]
+        first = specs[0]
+        in_order = first.with_departures([choice for choice in first.departures if choice.kind != Kind.RACE])
+
+        for spec in (in_order._replace(reverse_at=key.places), *specs):
+            report = self._run(spec)
+            kept = [
+                step.choice
+                for step in report.steps
+                if step.choice.kind != Kind.RACE or _reverses(step, finding, report)
+            ]
+            yield spec.with_departures(kept)
+
+        all_places = frozenset(place for each in examples[0].report.key.findings for place in each.places)
+        for spec in (*specs, in_order._replace(reverse_at=all_places)):
+            yield spec.with_departures([step.choice for step in self._run(spec).steps])
+
+    def _run(self, spec: ScheduleSpec) -> RunReport:
+        # The number of a choice differs from run to run, and is no part of the schedule.
+        departures = frozenset((choice.key, choice.taken) for choice in spec.departures)
+        key = departures, spec._replace(departures=())
+        if key not in self._reports:
+            self._reports[key] = self._run_afresh(spec._replace(explain=True))
+        return self._reports[key]
+
+    def _repeats(self, spec: ScheduleSpec) -> bool:
         """If not, every two runs differ, as when the program prints the time, and that proves nothing."""
-        if self._run_afresh(plan).key == self._run(plan).key:
+        if self._run_afresh(spec).key == self._run(spec).key:
             return True
         self._on_unrepeatable()
         return False
 
-    def _candidates(self, finding: Finding) -> Iterator[Plan]:
-        """Schedules that reverse only this race, and then those that reverse others too, as it may need."""
-        key = finding_key(finding)
-        examples = list(
-            islice(((plan, run) for plan, run in self._examples if key in run.key[1]), _CANDIDATES)
-        )
-        plans = [
-            Plan(tuple(choice for choice in run.choices if choice.taken), plan.fatal)
-            for plan, run in examples
-        ]
-        everywhere = frozenset(place for _, places in examples[0][1].key[1] for place in places)
-        in_order = Plan(
-            tuple(choice for choice in plans[0].departures if choice.kind != ORDER), plans[0].fatal
-        )
-        for plan in (in_order._replace(reverse_at=key[1]), *plans):
-            run = self._run(plan)
-            steps = (step for step in run.steps if step.choice.kind != ORDER or _reverses(step, finding, run))
-            yield Plan(tuple(step.choice for step in steps), plan.fatal)
-        for plan in (*plans, in_order._replace(reverse_at=everywhere)):
-            yield Plan(tuple(step.choice for step in self._run(plan).steps), plan.fatal)
-
-    def _run(self, plan: Plan) -> Run:
-        key = frozenset((choice.key, choice.taken) for choice in plan.departures), plan.fatal, plan.reverse_at
-        if key not in self._runs:
-            self._runs[key] = self._run_afresh(plan._replace(explain=True))
-        return self._runs[key]
-
-    def _reference(self, plan: Plan, finding: Finding) -> Plan:
+    def _with_race_in_order(self, spec: ScheduleSpec, finding: Finding) -> ScheduleSpec:
         """The same schedule with this race, and no other, going the way that the program's text suggests."""
-        run = self._run(plan)
-        kept = [step.choice for step in run.steps if not _reverses(step, finding, run)]
-        if _is_from_backstop(finding):
-            kept += (choice._replace(taken=1) for choice in run.choices if choice.kind == UNSEEN)
-        return Plan(tuple(kept), plan.fatal)
+        report = self._run(spec)
+        kept = [step.choice for step in report.steps if not _reverses(step, finding, report)]
+        if _is_from_checksum(finding):
+            kept += [
+                choice._replace(taken=1) for choice in report.choices if choice.kind == Kind.EARLY_UPLOADS
+            ]
+        return spec.with_departures(kept)
 
-    def _differs(self, plan: Plan, finding: Finding, must_show: bool) -> bool:
-        run = self._run(plan)
-        if finding_key(finding) not in run.key[1]:
+    def _changes_outcome(self, spec: ScheduleSpec, finding: Finding) -> bool:
+        report = self._run(spec)
+        if finding_key(finding) not in report.key.findings:
             return False
-        expected = self._run(self._reference(plan, finding))
-        return run.key[0] != expected.key[0] if must_show else _misread(run, expected) is not None
+        expected = self._run(self._with_race_in_order(spec, finding))
+        return report.key.digest != expected.key.digest
 
-    def _build(self, plan: Plan, finding: Finding, must_show: bool) -> Witness:
-        fatal = plan.fatal
+    def _changes_a_read(self, spec: ScheduleSpec, finding: Finding) -> bool:
+        report = self._run(spec)
+        if finding_key(finding) not in report.key.findings:
+            return False
+        expected = self._run(self._with_race_in_order(spec, finding))
+        return _first_misread(report, expected) is not None
 
-        def still_differs(departures: Sequence[Choice]) -> bool:
-            return self._differs(Plan(tuple(departures), fatal), finding, must_show)
+    def _shrunk(
+        self, spec: ScheduleSpec, finding: Finding, does_harm: Callable[[ScheduleSpec, Finding], bool]
+    ) -> Witness:
+        def still_does_harm(departures: Sequence[Choice]) -> bool:
+            return does_harm(spec.with_departures(departures), finding)
 
-        plan = Plan(tuple(shrink(plan.departures, still_differs)), fatal)
-        run, expected = self._run(plan), self._run(self._reference(plan, finding))
-        assert run.outcome is not None and expected.outcome is not None
-        steps = tuple(step.text for step in run.steps) or ("every task runs as late as it can",)
-        return Witness(finding, steps, run.outcome, expected.outcome, _misread(run, expected))
+        smallest = spec.with_departures(shrink(spec.departures, still_does_harm))
+        report = self._run(smallest)
+        expected = self._run(self._with_race_in_order(smallest, finding))
+        assert report.outcome is not None and expected.outcome is not None
+        steps = tuple(step.text for step in report.steps) or ("every task runs as late as it can",)
+        return Witness(finding, steps, report.outcome, expected.outcome, _first_misread(report, expected))
 
 
 def shrink(items: Sequence[Item], holds: Callable[[Sequence[Item]], bool]) -> list[Item]:
     """Drop ever smaller stretches of the items while `holds`, until no single one can go."""
-    kept, tries = list(items), 0
-    size = len(kept)
-    while kept and tries < _SHRINK_TRIES:
-        before, start = len(kept), 0
-        while start < len(kept) and tries < _SHRINK_TRIES:
-            rest = kept[:start] + kept[start + size :]
+    kept = list(items)
+    stretch = len(kept)
+    tries = 0
+    while kept and tries < _MOST_SHRINK_TRIES:
+        length_before = len(kept)
+        start = 0
+        while start < len(kept) and tries < _MOST_SHRINK_TRIES:
+            rest = kept[:start] + kept[start + stretch :]
             tries += 1
             if holds(rest):
                 kept = rest
             else:
-                start += size
-        if size == 1 and len(kept) == before:
+                start += stretch
+        if stretch == 1 and len(kept) == length_before:
             break
-        size = max(1, min(size, len(kept)) // 2)
+        stretch = max(1, min(stretch, len(kept)) // 2)
     return kept
 
 
-def _is_from_backstop(finding: Finding) -> bool:
-    """Such a finding is about a write by the host that no hook saw, so it names only the task."""
-    return sum(not site.is_allocation for site in finding.sites) == 1
+def _is_from_checksum(finding: Finding) -> bool:
+    """Only a checksum can find a write by the host that no hook saw, and its finding names only the task."""
+    accesses = [site for site in finding.sites if not site.is_allocation]
+    return len(accesses) == 1
 
 
-def _reverses(step: Step, finding: Finding, run: Run) -> bool:
+def _reverses(step: Step, finding: Finding, report: RunReport) -> bool:
     """Whether the step reverses this finding's race. A witness must not owe its wrong values to another."""
-    if step.choice.kind != ORDER:
+    if step.choice.kind != Kind.RACE:
         return False
-    _, places = finding_key(finding)
-    if _is_from_backstop(finding):
-        return step.places[0] in places
-    # Of one stream's conflicting accesses, a finding names only the newest.
-    owners = [others for _, others in run.key[1] if others == frozenset(step.places)]
-    return places in owners if owners else step.places[1] in places
+    earlier, later = step.places
+    places = finding_key(finding).places
+    if _is_from_checksum(finding):
+        return earlier in places
+    if any(each.places == {earlier, later} for each in report.key.findings):
+        return places == {earlier, later}
+    # No finding names this pair: of one stream's conflicting accesses, a finding names only the newest.
+    return later in places
 
 
-def _misread(run: Run, expected: Run) -> Misread | None:
-    right = dict(expected.reads)
-    for key, got in run.reads:
-        wanted = right.get(key)
+def _first_misread(report: RunReport, expected: RunReport) -> Misread | None:
+    for access, got in report.reads.items():
+        wanted = expected.reads.get(access)
         if wanted is not None and wanted.place == got.place and wanted.digest != got.digest:
-            pairs = enumerate(zip(got.start, wanted.start, strict=False))
-            offset = next((index & ~3 for index, (a, b) in pairs if a != b), len(got.start))
+            offset = _first_difference(got, wanted)
             shown = slice(offset, offset + _SHOWN_BYTES)
             return Misread(got.place, offset, got.start[shown], wanted.start[shown])
     return None
+
+
+def _first_difference(got: Read, wanted: Read) -> int:
+    """The offset of the first word of four bytes that differs, or the end of the bytes that were kept."""
+    for offset, (got_byte, wanted_byte) in enumerate(zip(got.start, wanted.start, strict=False)):
+        if got_byte != wanted_byte:
+            return offset - offset % 4
+    return len(got.start)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
@@ -12,15 +12,24 @@ if TYPE_CHECKING:
     from npusim.plugin.session import Session
 
 _SESSION = pytest.StashKey["Session"]()
+
+
+class _Option(NamedTuple):
+    name: str
+    metavar: str
+    type: type
+    help: str
+
+
 _OPTIONS = (
-    ("profile", "NAME|FILE", str, "ascend-910b, cuda-h100 or a TOML file [from the tests]"),
-    ("spelling", "cuda|npu", str, "PyTorch's name for the device [from the tests]"),
-    ("devices", "N", int, "how many devices there are [1]"),
-    ("memory", "SIZE", str, "memory of each device, such as 16GiB [the profile's]"),
-    ("schedule", "NAME", str, "timed, lazy, eager or random [timed]"),
-    ("seed", "N", int, "seed of every random choice [0]"),
-    ("schedules", "N", int, "explore each simulated test under at most this many schedules"),
-    ("replay", "TOKEN", str, "run the selected test under the schedule of a token"),
+    _Option("profile", "NAME|FILE", str, "ascend-910b, cuda-h100 or a TOML file [from the tests]"),
+    _Option("spelling", "cuda|npu", str, "PyTorch's name for the device [from the tests]"),
+    _Option("devices", "N", int, "how many devices there are [1]"),
+    _Option("memory", "SIZE", str, "memory of each device, such as 16GiB [the profile's]"),
+    _Option("schedule", "NAME", str, "timed, lazy, eager or random [timed]"),
+    _Option("seed", "N", int, "seed of every random choice [0]"),
+    _Option("schedules", "N", int, "explore each simulated test under at most this many schedules"),
+    _Option("replay", "TOKEN", str, "run the selected test under the schedule of a token"),
 )
 
 
@@ -29,8 +38,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--npusim", action="store_true", help="run every test on simulated devices, and fail it on a race"
     )
-    for name, metavar, kind, text in _OPTIONS:
-        group.addoption(f"--npusim-{name}", metavar=metavar, type=kind, help=text)
+    for option in _OPTIONS:
+        group.addoption(f"--npusim-{option.name}", metavar=option.metavar, type=option.type, help=option.help)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -46,7 +55,8 @@ def pytest_configure(config: pytest.Config) -> None:
         "npusim(schedules=None, strategy='exhaustive', depth=3, replay=None, **options): run the test in a fresh "
         "simulation with these options and, with `schedules`, under at most that many schedules",
     )
-    if config.option.npusim or any(config.getoption(f"npusim_{name}") is not None for name, *_ in _OPTIONS):
+    values = [config.getoption(f"npusim_{option.name}") for option in _OPTIONS]
+    if config.option.npusim or any(value is not None for value in values):
         session_of(config)
 
 
@@ -90,6 +100,6 @@ def session_of(config: pytest.Config) -> Session:
     if _SESSION not in config.stash:
         from npusim.plugin.session import Session
 
-        config.stash[_SESSION] = session = Session(config)
+        config.stash[_SESSION] = session = Session(config, asks_for_simulation)
         config.pluginmanager.register(session, "npusim-session")
     return config.stash[_SESSION]

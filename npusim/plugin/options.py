@@ -16,15 +16,15 @@ from npusim.exploring.search import Settings
 _SEARCH_OPTIONS = ("schedules", "strategy", "depth")
 
 
-class Wishes(NamedTuple):
+class TestOptions(NamedTuple):
     """The defaults of a test's simulations, and the search or the token that it is to be run under."""
 
     defaults: dict[str, Any]
     search: Settings | None
-    token: str | None
+    token: tokens.Token | None
 
     @classmethod
-    def of(cls, options: dict[str, Any]) -> Wishes:
+    def checked(cls, options: dict[str, Any]) -> TestOptions:
         """Raises ConfigError."""
         defaults = dict(options)
         token = defaults.pop("replay", None)
@@ -33,10 +33,12 @@ class Wishes(NamedTuple):
             if name not in Options.__dataclass_fields__:
                 raise ConfigError(f"the npusim marker has no option {name!r}")
         Options.checked(**defaults)
+        settings = None
+        if search:
+            settings = Settings(**search, seed=defaults.get("seed", 0), until_failure=True)
         if token is not None:
-            tokens.decode(token)
-        settings = Settings(**search, seed=defaults.get("seed", 0), until_failure=True) if search else None
-        return cls(defaults, None if token else settings, token)
+            return cls(defaults, None, tokens.decode(token))
+        return cls(defaults, settings, None)
 
 
 def command_line(config: pytest.Config) -> tuple[str | None, dict[str, Any]]:
@@ -50,15 +52,18 @@ def command_line(config: pytest.Config) -> tuple[str | None, dict[str, Any]]:
     spelling = given.pop("spelling", None)
     profile = load_profile(given["profile"]) if "profile" in given else None
     if arguments.npusim and spelling is None:
-        spelling = npusim.torch.installed() or _guess_spelling(config, profile.platform if profile else None)
-    if profile or spelling:
-        given["profile"] = profile or npusim.torch.default_profile(spelling)
+        platform = profile.platform if profile else None
+        spelling = npusim.torch.installed() or _guess_spelling(config, platform)
+    if profile:
+        given["profile"] = profile
+    elif spelling:
+        given["profile"] = npusim.torch.default_profile(spelling)
     options = {"on_finding": "collect", "suppress": load_suppressions(config.rootpath)} | given
-    Wishes.of(options)
+    TestOptions.checked(options)
     return spelling, options
 
 
-def wishes_of(item: pytest.Item, options: dict[str, Any]) -> Wishes:
+def options_of(item: pytest.Item, options: dict[str, Any]) -> TestOptions:
     """A nearer marker overrides a farther one, and that the command line, except for a token to replay."""
     merged = dict(options)
     for marker in reversed(list(item.iter_markers("npusim"))):
@@ -66,7 +71,7 @@ def wishes_of(item: pytest.Item, options: dict[str, Any]) -> Wishes:
             raise ConfigError("the npusim marker takes only keyword arguments")
         merged |= marker.kwargs
     merged["replay"] = options.get("replay") or merged.get("replay")
-    return Wishes.of({name: value for name, value in merged.items() if value is not None})
+    return TestOptions.checked({name: value for name, value in merged.items() if value is not None})
 
 
 def _guess_spelling(config: pytest.Config, platform: str | None) -> str | None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pytest
@@ -12,13 +12,14 @@ import trio
 import npusim.torch
 from npurt import ConfigError, Supervisor, entered
 from npusim._simulation.simulation import Simulation, current_simulation
-from npusim.exploring.replaying import Replay
+from npusim.exploring.controlled_run import ControlledRun
+from npusim.exploring.replaying import mismatch
+from npusim.exploring.results import Outcome
 from npusim.exploring.running import note_error
-from npusim.exploring.steering import Steering
-from npusim.plugin import asks_for_simulation
-from npusim.plugin.exploration import CONCLUSION, REHEARSAL, explore_test
-from npusim.plugin.options import Wishes, command_line, wishes_of
-from npusim.plugin.trial import Books, Trial, has_failed
+from npusim.exploring.tokens import Token
+from npusim.plugin.exploration import CONCLUSION, TRIAL_RUN, explore_test, find_schedule
+from npusim.plugin.options import TestOptions, command_line, options_of
+from npusim.plugin.simulations import OwnSimulations, ReportedFindings, has_failed
 from npusim.report.wording import count
 
 _SHARED_OPTIONS = ("profile", "devices", "memory", "schedule", "seed", "on_finding", "suppress")
@@ -30,11 +31,15 @@ class Session:
     That is what lets a module's or a fixture's streams and tensors serve many tests.
     """
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, asks_for_simulation: Callable[[pytest.Item], bool]) -> None:
+        self._asks_for_simulation = asks_for_simulation
         self._stack = ExitStack()
-        self._shared: Books | None = None
-        self._trial: Trial | None = None
-        self._account: dict[str, Any] = {}
+        self._shared: ReportedFindings | None = None
+        # For the test that is running: its own simulations, and the token that it replays.
+        self._own: OwnSimulations | None = None
+        self._token: Token | None = None
+        # What the summary says of the test that has just ended. It is plain data, which xdist can send.
+        self._summary: dict[str, Any] = {}
         config.add_cleanup(self._stack.close)
         try:
             self._spelling, self._options = command_line(config)
@@ -48,7 +53,7 @@ class Session:
     def _share_a_simulation(self) -> None:
         self._stack.close()
         defaults = {name: self._options.get(name) for name in _SHARED_OPTIONS}
-        self._shared = Books(self._stack.enter_context(Supervisor(**defaults)))
+        self._shared = ReportedFindings(self._stack.enter_context(Supervisor(**defaults)))
 
     def pytest_report_header(self) -> str | None:
         if self._shared is None:
@@ -59,114 +64,148 @@ class Session:
             f"npusim: {count(runtime.devices.count, 'simulated device')} of {runtime.profile.name}{spelling}"
         )
 
-    def _wishes(self, item: pytest.Item) -> Wishes | None:
+    def _options_of(self, item: pytest.Item) -> TestOptions | None:
         """None for a test with no simulation of its own."""
-        is_steered = self._shared is not None and bool({"schedules", "replay"} & self._options.keys())
-        return wishes_of(item, self._options) if is_steered or asks_for_simulation(item) else None
+        controls_every_test = self._shared is not None and bool(
+            {"schedules", "replay"} & self._options.keys()
+        )
+        if controls_every_test or self._asks_for_simulation(item):
+            return options_of(item, self._options)
+        return None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        """Explore, and leave it to pytest to run and report the test once, under the schedule that says most."""
-        wishes = None
-        with suppress(ConfigError):  # The test's setup reports it.
-            wishes = self._wishes(item)
+        """Make any trial runs, and then leave it to pytest to run and report the test once."""
         # Other kinds of test may not bear a second run: a doctest loses its globals.
-        if wishes and wishes.search and isinstance(item, pytest.Function) and REHEARSAL not in item.stash:
-            item.stash[CONCLUSION] = explore_test(item, wishes.search)
+        if isinstance(item, pytest.Function) and TRIAL_RUN not in item.stash:
+            self._choose_schedule(item)
         return (yield)
+
+    def _choose_schedule(self, item: pytest.Function) -> None:
+        try:
+            options = self._options_of(item)
+        except ConfigError:
+            return  # The test's setup reports it.
+        if options is None:
+            return
+        if options.search is not None:
+            item.stash[CONCLUSION] = explore_test(item, options.search)
+        elif options.token is not None:
+            item.stash[CONCLUSION] = find_schedule(item, options.token)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         try:
-            wishes = self._wishes(item)
+            options = self._options_of(item)
         except ConfigError as error:
             raise pytest.fail.Exception(f"npusim: {error}", pytrace=False) from None
-        if wishes is not None:
-            self._trial = Trial(wishes.defaults, _steering(item, wishes))
-        if asks_for_simulation(item):
+        self._token = options.token if options else None
+        if options is not None:
+            self._own = OwnSimulations(options.defaults, _controlled_run(item, options))
+        if self._asks_for_simulation(item):
             _give_trio_the_clock(item)
 
     def pytest_sessionfinish(self) -> None:
-        if self._trial is not None:  # The run was interrupted.
-            self._trial.close()
+        if self._own is not None:  # The run was interrupted.
+            self._own.close()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[Any]) -> Generator[None, Any, Any]:
-        if self._trial is None or fixturedef.scope == "function":
+        if self._own is None or fixturedef.scope == "function":
             return (yield)
-        with self._trial.paused():
+        with self._own.paused():
             return (yield)
 
     @contextmanager
     def fresh_simulation(self, item: pytest.Item) -> Iterator[Simulation]:
-        # A test that asks for the fixture by name at run time has no trial yet.
-        self._trial = self._trial or Trial(wishes_of(item, self._options).defaults, None)
-        with entered(self._trial.supervisor.default_runtime()):
+        if self._own is None:  # The test has asked for the fixture by name, at run time.
+            self._own = OwnSimulations(options_of(item, self._options).defaults, None)
+        with entered(self._own.supervisor.default_runtime()):
             yield current_simulation()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Fail a phase that has problems. If it has failed by itself, add them to its report."""
         if call.excinfo is not None:
             npusim.torch.explain(call.excinfo.value)
-        problems, verdict = "\n\n".join(self._problems(item, call)), None
+        problems = "\n\n".join(self._problems(item, call))
+        our_failure = None
         if problems and call.excinfo is None:
             failing = pytest.CallInfo.from_call(lambda: pytest.fail(problems, pytrace=False), call.when)
-            verdict = call.excinfo = failing.excinfo
+            our_failure = call.excinfo = failing.excinfo
         report = yield
         # Only now does the call hold the failure of a unittest case.
-        excinfo, rehearsal = call.excinfo, item.stash.get(REHEARSAL, None)
-        if problems and excinfo is not verdict and hasattr(report.longrepr, "addsection"):
+        failure = call.excinfo
+        if problems and failure is not our_failure and hasattr(report.longrepr, "addsection"):
             report.longrepr.addsection("npusim", problems)  # type: ignore[union-attr]
-        if rehearsal and excinfo and not excinfo.errisinstance(pytest.skip.Exception):
-            note_error(rehearsal.outcome, excinfo.value)
-            rehearsal.outcome.details = ""  # The run that is reported has pytest's own traceback.
+        trial = item.stash.get(TRIAL_RUN, None)
+        if trial and failure and not failure.errisinstance(pytest.skip.Exception):
+            note_error(trial.outcome, failure.value)
+            trial.outcome.details = ""  # The run that is reported has pytest's own traceback.
         if call.when == "teardown":
-            vars(report)["npusim"], self._account = self._account, {}
+            vars(report)["npusim"] = self._summary
+            self._summary = {}
         return report
 
     def _problems(self, item: pytest.Item, call: pytest.CallInfo[None]) -> list[str]:
-        """What npusim holds against one phase of a test. Setup's work is still in flight when the call starts."""
+        """What npusim holds against one phase of a test."""
         if call.when == "setup" and call.excinfo is None:
-            return []
-        trial, books = self._trial, [each for each in (self._trial, self._shared) if each]
-        # A rehearsal's findings are told apart from its values, and the report on them comes from the search.
-        is_explored = REHEARSAL in item.stash or (CONCLUSION in item.stash and item.stash[CONCLUSION].failure)
+            return []  # Setup's work is still in flight when the call starts.
+        is_teardown = call.when == "teardown"
+        is_trial = TRIAL_RUN in item.stash
+        conclusion = item.stash.get(CONCLUSION, None)
+        search_failure = conclusion.failure if conclusion and not is_trial else None
+
         problems = []
-        for each in books:
-            if each is trial or REHEARSAL not in item.stash:
-                problems += each.new_problems(
-                    call.when == "teardown", with_findings=not (is_explored and each is trial)
-                )
-        if trial is not None and trial.steering is not None:
-            trial.steering.end_program()
-        if call.when == "teardown":
-            problems += self._end_test(item, books)
-        elif REHEARSAL not in item.stash and is_explored:
-            problems.append(str(item.stash[CONCLUSION].failure))
+        if self._own is not None:
+            # A trial's findings go into its outcome, and a search that has failed lists them in its own report.
+            with_findings = not is_trial and search_failure is None
+            problems += self._own.reported.new_problems(is_teardown, with_findings)
+            if self._own.controlled is not None:
+                self._own.controlled.end_program()
+        if self._shared is not None and not is_trial:
+            problems += self._shared.new_problems(is_teardown, with_findings=True)
+        if is_teardown:
+            problems += self._end_test(item)
+        elif search_failure is not None:
+            problems.append(search_failure)
         return problems
 
-    def _end_test(self, item: pytest.Item, books: list[Books]) -> Iterator[str]:
-        trial, self._trial = self._trial, None
-        if trial is not None:
-            trial.close()
-            if isinstance(trial.steering, Replay) and (mismatch := trial.steering.mismatch()):
-                yield mismatch
-        if REHEARSAL in item.stash or not books:
-            return
-        totals = [each.close_test() for each in books]
-        conclusion = item.stash.get(CONCLUSION, None)
-        self._account = {
-            "tasks": sum(tasks for tasks, _ in totals),
-            "refused": [call for _, refused in totals for call in refused],
-            "schedules": conclusion.schedules if conclusion else 0,
-            "limits": conclusion.limits if conclusion else [],
-        }
+    def _end_test(self, item: pytest.Item) -> list[str]:
+        """Return the mismatch with the test's token, if there is one."""
+        own = self._own
+        self._own = None
+        if own is not None:
+            own.close()
+        if TRIAL_RUN in item.stash:
+            return []
+        problem = None
+        if own is not None and own.controlled is not None and self._token is not None:
+            problem = mismatch(self._token, own.controlled.report(Outcome()))
+        self._summarize(item, own)
         if self._shared is not None:
             self._shared.forget_closed()
             if has_failed(self._shared.supervisor.default_runtime()):
                 self._share_a_simulation()
+        return [problem] if problem else []
+
+    def _summarize(self, item: pytest.Item, own: OwnSimulations | None) -> None:
+        totals = []
+        if own is not None:
+            totals.append(own.reported.take_totals())
+        if self._shared is not None:
+            totals.append(self._shared.take_totals())
+        if not totals:
+            return
+        conclusion = item.stash.get(CONCLUSION, None)
+        self._summary = {
+            "tasks": sum(each.tasks for each in totals),
+            "refused": [call for each in totals for call in each.refused],
+            "schedules": conclusion.schedules if conclusion else 0,
+            "limits": list(conclusion.limits) if conclusion else [],
+        }
 
 
 def _give_trio_the_clock(item: pytest.Item) -> None:
@@ -182,9 +221,12 @@ def _run_in_simulated_time(test: Any, clock: trio.abc.Clock | None = None, **opt
     return trio.run(test, clock=clock or current_simulation(), **options)
 
 
-def _steering(item: pytest.Item, wishes: Wishes) -> Steering | None:
-    if REHEARSAL in item.stash:
-        return item.stash[REHEARSAL].steering
+def _controlled_run(item: pytest.Item, options: TestOptions) -> ControlledRun | None:
+    """What gives the schedule of this run of the test, if it is explored or replayed."""
+    if TRIAL_RUN in item.stash:
+        return item.stash[TRIAL_RUN].controlled
     if CONCLUSION in item.stash:
-        return Steering(item.stash[CONCLUSION].plan)
-    return Replay(wishes.token) if wishes.token else None
+        return ControlledRun(item.stash[CONCLUSION].spec)
+    if options.token is not None:
+        return ControlledRun(options.token.spec)
+    return None

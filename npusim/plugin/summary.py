@@ -9,7 +9,7 @@ _SHOWN = 10
 
 
 def summarize(reports: Sequence[Any]) -> Iterator[str]:
-    """Each report has the account of one test as its `npusim`."""
+    """Each report is that of a test's teardown, and has the test's figures as its `npusim`."""
     tasks = sum(report.npusim["tasks"] for report in reports)
     schedules = sum(report.npusim["schedules"] for report in reports)
     explored = f", and explored {count(schedules, 'schedule')}" if schedules else ""

@@ -110,7 +110,9 @@ def on_npusim(program, streams=3):
         to, origin = slice(target, target + 1), slice(source, source + 1)
         with npusim.stream(lanes[stream]):
             if kind == "mix":
-                npusim.launch(lambda x, y: np.copyto(y, x * 3 + number), [device[origin]], [device[to]])
+                npusim.launch(
+                    lambda x, y: np.copyto(y, x * 3 + number), [device[origin]], [device[to]], pure=True
+                )
             elif kind == "fill":
                 device[::2].fill_(number)
             elif kind == "upload":

@@ -1,7 +1,6 @@
 import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import numpy as np
 import pytest
@@ -63,7 +62,9 @@ def test_each_order_of_the_conflicts_is_run_once(streams, each):
         for digit in range(1, streams + 1):
             with npusim.stream(npusim.Stream()):
                 for _ in range(each):
-                    npusim.launch(lambda x, digit=digit: np.copyto(x, x * 10 + digit), writes=[digits])
+                    npusim.launch(
+                        lambda x, digit=digit: np.copyto(x, x * 10 + digit), writes=[digits], pure=True
+                    )
         npusim.synchronize()
         return digits.item()
 
@@ -237,7 +238,7 @@ def test_a_race_behind_a_full_stream_is_not_lost_silently(profile):
         with npusim.stream(npusim.Stream()):
             x.fill_(-1e6)
         for _ in range(npusim.current_simulation().profile.runtime.stream_depth + 50):
-            npusim.launch(lambda: None)
+            npusim.launch(lambda: None, pure=True)
         return x.item()
 
     found = npusim.explore(program, profile=profile)
@@ -273,52 +274,6 @@ def test_pct_finds_a_bug_that_needs_many_races_to_go_one_way():
     assert not any(outcome.error for outcome in npusim.explore(program, schedules=20).outcomes)
     found = npusim.explore(program, strategy="pct", schedules=20)
     assert any(outcome.error for outcome in found.outcomes) and found.limits == ["it was a random sample"]
-
-
-def test_kernels_that_only_record_or_print_are_reordered_and_idle_ones_are_not():
-    def program():
-        order, size = [], 4
-        for kernel in (lambda: order.append("a"), partial(order.append, "b"), lambda: print(order)):
-            with npusim.stream(npusim.Stream()):
-                npusim.launch(lambda: np.zeros(size).sum(), duration=1)
-                npusim.launch(kernel)
-        npusim.synchronize()
-        return order
-
-    found = npusim.explore(program)
-    assert (found.schedules, len(found.outcomes), found.complete, found.failed) == (7, 6, True, False)
-
-
-@pytest.mark.parametrize(("records", "schedules"), [(True, 3), (False, 1)])
-def test_kernels_with_writes_are_reordered_only_if_they_record_too(records, schedules):
-    def program():
-        order, table = [], [1, 2]
-
-        def recording(index, out):
-            order.append(index)
-
-        def reading(index, out):
-            np.copyto(out, table[index])
-
-        for index in range(2):
-            with npusim.stream(npusim.Stream()):
-                out = npusim.empty(1, device="npu")
-                npusim.launch(partial(recording if records else reading, index), writes=[out])
-        npusim.synchronize()
-        return order
-
-    found = npusim.explore(program)
-    assert [each.value for each in found.outcomes] == ([[0, 1], [1, 0]] if records else [[]])
-    assert (found.schedules, found.complete, found.failed) == (schedules, True, False)
-
-
-def test_a_kernel_prints_before_or_after_the_host_does():
-    def program():
-        npusim.launch(lambda: print("kernel"))
-        print("host")
-
-    outputs = [each.stdout.split() for each in npusim.explore(program).outcomes]
-    assert outputs == [["host", "kernel"], ["kernel", "host"]]
 
 
 def test_a_search_of_a_program_with_threads_is_not_called_complete():

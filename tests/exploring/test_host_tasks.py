@@ -18,7 +18,7 @@ def results(exploration):
 def kernel(seconds):
     """A new stream with one task that takes this long."""
     with npusim.stream(npusim.Stream()):
-        npusim.launch(lambda: None, duration=seconds)
+        npusim.launch(lambda: None, duration=seconds, pure=True)
         return npusim.current_stream()
 
 

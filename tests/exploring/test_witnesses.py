@@ -7,7 +7,7 @@ import pytest
 
 import npusim
 from npusim.exploring import replay, tokens
-from npusim.exploring.choices import Choice, Lottery, Plan
+from npusim.exploring.choices import Choice, PctSeed, ScheduleSpec
 from npusim.exploring.witnesses import shrink
 
 
@@ -175,30 +175,35 @@ def test_tokens_round_trip_and_damage_is_noticed():
         choices = [
             Choice(number, 0, 0, 400, rng.choice([0, 0, 0, 0, 1, 300])) for number in range(rng.randrange(40))
         ]
-        plan = Plan(fatal=tuple(rng.sample(range(9999), rng.randrange(3))))
-        token = tokens.encode(plan, choices, fingerprint := rng.getrandbits(32))
-        decoded, kept = tokens.decode(token.upper())
-        assert (decoded.fatal, kept) == (plan.fatal, fingerprint)
+        spec = ScheduleSpec(
+            failing_labels=tuple(rng.sample(range(9999), rng.randrange(3))),
+            varies_side_effects=rng.random() < 0.5,
+        )
+        token = tokens.encode(spec, choices, fingerprint := rng.getrandbits(32))
+        _, version, decoded, kept = tokens.decode(token.upper())
+        assert (version, decoded.failing_labels, kept) == (2, spec.failing_labels, fingerprint)
+        assert decoded.varies_side_effects == spec.varies_side_effects
         assert [(each.number, each.taken) for each in decoded.departures] == [
             (each.number, each.taken) for each in choices if each.taken
         ]
-    lottery = Lottery(123456, 3, 40)
-    token = tokens.encode(Plan(lottery=lottery), [Choice(number, 0, 0, 2, 1) for number in range(40)], 9)
-    assert tokens.decode(token)[0].lottery == lottery
+    pct = PctSeed(123456, 3, 40)
+    token = tokens.encode(ScheduleSpec(pct=pct), [Choice(number, 0, 0, 2, 1) for number in range(40)], 9)
+    assert tokens.decode(token).spec.pct == pct
     for damaged in (
         "",
         "1d",
         token[:-2],
         token + "aa",
         token.replace("p", "d", 1),
+        "1" + token[1:],
         "é",
         "1d" + "7" * 9999,
         None,
     ):
         with pytest.raises(npusim.ConfigError, match="is not a replay token"):
             tokens.decode(damaged)
-    with pytest.raises(npusim.ConfigError, match="of version 2"):
-        tokens.decode("2" + token[1:])
+    with pytest.raises(npusim.ConfigError, match="of version 3"):
+        tokens.decode("3" + token[1:])
 
 
 @pytest.mark.parametrize("needed", [set(), {0}, {17}, {3, 4}, {0, 9, 19}])

@@ -198,7 +198,7 @@ def test_a_marked_test_is_explored_with_fresh_fixtures_and_reported_once(suite):
     output = result.stdout.str()
     assert output.count("\nprinted once") == 1
     result.stdout.fnmatch_lines(
-        ["E * assert 0.0 == 4", "*witness: 1d*", "*test_cut_short was not explored completely*"]
+        ["E * assert 0.0 == 4", "*witness: 2d*", "*test_cut_short was not explored completely*"]
     )
     wrong_value, _, host_order = re.findall(r"^To repeat it.* --npusim-replay (\w+)$", output, re.MULTILINE)
     again = suite(

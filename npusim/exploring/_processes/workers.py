@@ -1,4 +1,4 @@
-"""Spreading a search over an executor. Each of its workers hands plans to a sandbox process of its own.
+"""Spreading a search over an executor. Each of its workers hands schedules to a sandbox process of its own.
 
 That is what lets any executor serve: threads do not share the simulator's state, and a crash breaks no pool.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import marshal
+import math
 import os
 import pickle
 import subprocess
@@ -24,27 +25,33 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from npurt import ConfigError, new_lock
-from npusim.exploring.choices import Plan
+from npusim.exploring._processes import sandbox
+from npusim.exploring._processes.sandbox import Job
+from npusim.exploring.choices import ScheduleSpec
+from npusim.exploring.controlled_run import RunReport
+from npusim.exploring.repeatability import environment_with_fixed_hashes
 from npusim.exploring.running import Subject
-from npusim.exploring.steering import Run, fixed_hashes
 
 # A batch costs a fork, and the progress bar waits for it.
 _BATCH_SECONDS = 0.75
-_START = "import sys; sys.path[:] = sys.argv[1:]; from npusim.exploring.sandbox import main; main()"
+_START = f"import sys; sys.path[:] = sys.argv[1:]; from {sandbox.__name__} import main; main()"
 
 
-class Job(NamedTuple):
-    """All that a sandbox needs. `subject` is pickled, as it may need `path` and torch in order to be loaded."""
+class _Answer(NamedTuple):
+    """The pickled reports of a batch, and how long it took."""
 
-    id: str
-    subject: bytes
-    spelling: str | None
-    timeout: float | None
-    folder: str
-    path: list[str]
+    reports: list[bytes]
+    seconds: float
+
+
+class _SentBatch(NamedTuple):
+    specs: list[ScheduleSpec]
+    answer: Future[_Answer]
 
 
 class _Connection:
+    """A sandbox process, as its worker sees it."""
+
     def __init__(self, job: Job) -> None:
         self.job_id = job.id
         self.is_busy = True
@@ -52,7 +59,7 @@ class _Connection:
             [sys.executable, "-c", _START, *sys.path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=fixed_hashes(),
+            env=environment_with_fixed_hashes(),
             start_new_session=True,  # Ctrl-C is for the search, which then closes its sandboxes.
         )
 
@@ -85,15 +92,15 @@ _lock = new_lock()
 os.register_at_fork(after_in_child=_connections.clear)
 
 
-def run_batch(job: Job, plans: Sequence[Plan]) -> tuple[list[bytes], float]:
-    """What an executor's worker runs. Returns the pickled runs, and the seconds that they took."""
+def run_batch(job: Job, specs: Sequence[ScheduleSpec]) -> _Answer:
+    """What an executor's worker runs."""
     with _lock:
         idle = next((each for each in _connections if each.job_id == job.id and not each.is_busy), None)
         if idle is not None:
             idle.is_busy = True
     if idle is not None:
         with contextlib.suppress(EOFError):  # It was idle for so long that it left.
-            return _run_on(idle, plans)
+            return _run_on(idle, specs)
     with _lock:
         if job.id in _released:
             raise RuntimeError("the search is over")
@@ -102,17 +109,17 @@ def run_batch(job: Job, plans: Sequence[Plan]) -> tuple[list[bytes], float]:
     try:
         if refusal := connection.ask(job):
             raise ConfigError(f"a worker could not load the program: {refusal}")
-        return _run_on(connection, plans)
+        return _run_on(connection, specs)
     except EOFError:
         raise RuntimeError("a worker's process ended by itself; its standard error may say why") from None
 
 
-def _run_on(connection: _Connection, plans: Sequence[Plan]) -> tuple[list[bytes], float]:
+def _run_on(connection: _Connection, specs: Sequence[ScheduleSpec]) -> _Answer:
     start = time.perf_counter()
-    runs = connection.ask(plans)
-    assert isinstance(runs, list)
+    reports = connection.ask(specs)
+    assert isinstance(reports, list)
     connection.is_busy = False
-    return runs, time.perf_counter() - start
+    return _Answer(reports, time.perf_counter() - start)
 
 
 def release(job_id: str) -> None:
@@ -126,32 +133,36 @@ def release(job_id: str) -> None:
 
 
 class Dispatcher:
-    """An engine for the search. Batch sizes follow the clock, which never shows: runs come back in order."""
+    """Runs a search's queue. Batch sizes follow the clock, which never shows: reports come back in order."""
 
     def __init__(self, job: Job, executor: Executor, workers: int) -> None:
         self._job = job
         self._executor = executor
         self._workers = workers
-        self._batch = 1
+        self._batch_size = 1
 
-    def __call__(self, queue: deque[Plan]) -> Generator[tuple[Plan, Run], None, None]:
-        flying: deque[tuple[list[Plan], Future[tuple[list[bytes], float]]]] = deque()
+    def __call__(self, queue: deque[ScheduleSpec]) -> Generator[tuple[ScheduleSpec, RunReport], None, None]:
+        sent: deque[_SentBatch] = deque()
         try:
-            while queue or flying:
-                # Twice as many batches as workers, so that none waits for a slower one's turn.
-                while queue and len(flying) < 2 * self._workers:
-                    size = min(self._batch, -(-len(queue) // (2 * self._workers)))
-                    if size < self._batch // 4 and len(flying) >= self._workers:
-                        break
-                    plans = [queue.popleft() for _ in range(size)]
-                    flying.append((plans, self._executor.submit(run_batch, self._job, plans)))
-                plans, future = flying.popleft()
-                runs, seconds = future.result()
-                self._batch = max(1, int(_BATCH_SECONDS * len(plans) / seconds))
-                yield from zip(plans, map(pickle.loads, runs), strict=True)
+            while queue or sent:
+                self._send_batches(queue, sent)
+                batch = sent.popleft()
+                answer = batch.answer.result()
+                self._batch_size = max(1, int(_BATCH_SECONDS * len(batch.specs) / answer.seconds))
+                yield from zip(batch.specs, map(pickle.loads, answer.reports), strict=True)
         finally:
-            for _, future in flying:
-                future.cancel()
+            for batch in sent:
+                batch.answer.cancel()
+
+    def _send_batches(self, queue: deque[ScheduleSpec], sent: deque[_SentBatch]) -> None:
+        # Twice as many batches as workers, so that none is idle while a slower one's answer is awaited.
+        most_sent = 2 * self._workers
+        while queue and len(sent) < most_sent:
+            size = min(self._batch_size, math.ceil(len(queue) / most_sent))
+            if size < self._batch_size // 4 and len(sent) >= self._workers:
+                break  # Every worker is busy, so the queue may as well grow to a batch that is worth its fork.
+            specs = [queue.popleft() for _ in range(size)]
+            sent.append(_SentBatch(specs, self._executor.submit(run_batch, self._job, specs)))
 
 
 @contextlib.contextmanager
@@ -160,11 +171,12 @@ def dispatching(
 ) -> Iterator[Dispatcher]:
     """Without an executor, `jobs` local processes. With one, `jobs` is how many workers to keep busy."""
     job = Job(uuid.uuid4().hex, _pickled(subject), spelling, timeout, os.getcwd(), list(sys.path))
-    workers = jobs or (1 if executor is None else os.cpu_count() or 1)
     with contextlib.ExitStack() as stack:
         if executor is None:
+            workers = jobs or 1
             executor = stack.enter_context(ThreadPoolExecutor(workers))
         else:
+            workers = jobs or os.cpu_count() or 1
             stack.callback(_ask_to_release, executor, job.id, workers)
         stack.callback(release, job.id)
         yield Dispatcher(job, executor, workers)
@@ -189,8 +201,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _pickled(subject: Subject) -> bytes:
     """A function goes by name if a worker can import its module, and else by value, as pytest's must."""
     module = sys.modules.get(getattr(subject.program, "__module__", ""))
-    package = module.__name__.partition(".")[0] if module else "npusim"
-    by_value = package not in ("__main__", "npusim") and PathFinder.find_spec(package) is None
+    by_value = module is not None and not _worker_can_load(module.__name__)
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:
@@ -202,3 +213,9 @@ def _pickled(subject: Subject) -> bytes:
     finally:
         if by_value:
             cloudpickle.unregister_pickle_by_value(module)
+
+
+def _worker_can_load(module: str) -> bool:
+    package = module.partition(".")[0]
+    # cloudpickle sees to `__main__` by itself, and a worker has npusim however that was installed.
+    return package in ("__main__", "npusim") or PathFinder.find_spec(package) is not None

@@ -9,20 +9,30 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import select
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from npurt import Options
 from npusim._runner.program import Program
-from npusim.exploring.choices import Plan
-from npusim.exploring.forks import Forker
+from npusim.exploring._processes.forks import Forker, readable
+from npusim.exploring.choices import ScheduleSpec
+from npusim.exploring.repeatability import prepare_process
 from npusim.exploring.running import Output, Subject
-from npusim.exploring.steering import prepare_process
-from npusim.exploring.workers import Job
 
 # A sandbox on a worker that is not ours may never be told that the search is over.
 _IDLE_SECONDS = 120
+
+
+class Job(NamedTuple):
+    """All that a sandbox needs. `subject` is pickled, as it may need `path` and torch in order to be loaded."""
+
+    id: str
+    subject: bytes
+    spelling: str | None
+    timeout: float | None
+    folder: str
+    path: list[str]
 
 
 class Sandbox:
@@ -35,42 +45,48 @@ class Sandbox:
         subject: Subject = pickle.loads(job.subject)
         Options.checked(**subject.defaults)  # So that the profile is read here, and not in each fork.
         self._output.take()
-        # No request comes while one is served, so if there is something to read, the asker has gone.
-        self._forker = Forker(subject, self._output, job.timeout, lifeline=requests)
+        self._forker = Forker(subject, self._output, job.timeout, requests)
         self._is_script = isinstance(subject.program, Program)
         self._script_repeats: bool | None = None
 
-    def run(self, plans: Sequence[Plan]) -> list[bytes]:
-        """Each plan's run, pickled."""
-        runs: list[bytes] = []
-        while len(runs) < len(plans):
-            rest = plans[len(runs) :]
-            runs += self._run_some(rest if len(rest) > 1 and self._may_share_a_fork(rest[0]) else rest[:1])
-        return runs
+    def run(self, specs: Sequence[ScheduleSpec]) -> list[bytes]:
+        """Each schedule's report, pickled."""
+        reports: list[bytes] = []
+        while len(reports) < len(specs):
+            batch = specs[len(reports) :]
+            if len(batch) > 1 and not self._may_share_a_fork(batch[0]):
+                batch = batch[:1]
+            reports += self._run_in_one_fork(batch)
+        return reports
 
-    def _run_some(self, plans: Sequence[Plan]) -> list[bytes]:
-        runs, imports = self._forker.run(plans)
-        if imports is not None:
-            imports.repeat()
-        # A library that prints as it is imported has done so in the last run, and would not in later ones.
-        return runs[:-1] if self._output.take() else runs
+    def _run_in_one_fork(self, specs: Sequence[ScheduleSpec]) -> list[bytes]:
+        """The reports of the first few schedules."""
+        result = self._forker.run(specs)
+        if result.imports is not None:
+            result.imports.repeat()
+        if self._output.take():
+            # A library printed as it was imported. The last run holds that text and later ones would not.
+            return result.reports[:-1]
+        return result.reports
 
-    def _may_share_a_fork(self, plan: Plan) -> bool:
+    def _may_share_a_fork(self, spec: ScheduleSpec) -> bool:
         """A function is written to be called again. A script has to show that it can be."""
         if not self._is_script:
             return True
         if "torch" in sys.modules:  # It keeps too much: operators, defaults, hooks, threads.
             return False
         if self._script_repeats is None:
-            runs = self._run_some([plan, plan])
-            if len(runs) < 2:
+            reports = self._run_in_one_fork([spec, spec])
+            if len(reports) < 2:
                 return False
-            self._script_repeats = pickle.loads(runs[0]).key == pickle.loads(runs[1]).key
+            first, second = map(pickle.loads, reports)
+            self._script_repeats = first.key == second.key
         return self._script_repeats
 
 
 def main() -> None:
-    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    requests = os.fdopen(os.dup(0), "rb")
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def answer(reply: object) -> None:
@@ -85,6 +101,6 @@ def main() -> None:
             answer(f"{type(error).__name__}: {error}")
             return
         answer(None)
-        while select.select([requests], [], [], _IDLE_SECONDS)[0]:
+        while readable([requests.fileno()], _IDLE_SECONDS):
             answer(sandbox.run(pickle.load(requests)))
     os._exit(0)  # Taking PyTorch apart would take the search's last second.

@@ -1,4 +1,4 @@
-"""Running plans in a fork, so that whatever a run does to its process, the caller lives to tell."""
+"""Running schedules in a fork, so that the caller survives whatever a run does to its process."""
 
 from __future__ import annotations
 
@@ -16,19 +16,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import IO, NamedTuple, NoReturn
 
 import cloudpickle
 
-import npusim
 from npusim._runner.program import Program
 from npusim.exploring import tokens
-from npusim.exploring.choices import Choice, Plan
-from npusim.exploring.leftovers import Imports, Leftovers
+from npusim.exploring._processes.process_state import NPUSIM_FOLDER, Imports, ProcessState
+from npusim.exploring.choices import Choice, ScheduleSpec
+from npusim.exploring.controlled_run import OutcomeKey, RunReport
 from npusim.exploring.results import Outcome
 from npusim.exploring.running import Output, Runner, Subject
-from npusim.exploring.steering import Run, outcome_key
 
 _TICK_SECONDS = 0.05
 _KEPT_OUTPUT = 1 << 16
@@ -36,15 +34,17 @@ _KEPT_OUTPUT = 1 << 16
 _MOST_OUTPUT = 256 << 20
 # What faulthandler prints beside the program's own frames.
 _OUR_LINES = re.compile(
-    rf'^(  File "({re.escape(os.path.join(npusim.__path__[0], ""))}|<string>|<frozen ).*|Extension modules: .*)\n?',
+    rf'^(  File "({re.escape(os.path.join(NPUSIM_FOLDER, ""))}|<string>|<frozen ).*|Extension modules: .*)\n?',
     re.MULTILINE,
 )
 
 
-class Journal:
-    """The start and the choices of the run in progress, in memory that outlives the fork which makes them."""
+class ProgressLog:
+    """The start and the choices of the run in progress, in shared memory that outlives a fork which dies."""
 
-    _HEAD, _CHOICE = struct.Struct("dq"), struct.Struct("5q")
+    # When the run started and how many choices it has made, and then the fields of each choice.
+    _HEAD = struct.Struct("dq")
+    _CHOICE = struct.Struct("5q")
     _CAPACITY = 1 << 16
 
     def __init__(self) -> None:
@@ -62,53 +62,62 @@ class Journal:
 
     @property
     def seconds(self) -> float:
-        return time.monotonic() - float(self._HEAD.unpack_from(self._memory)[0])
+        started, _ = self._HEAD.unpack_from(self._memory)
+        return time.monotonic() - float(started)
 
     def choices(self) -> list[Choice]:
-        end = self._HEAD.size + self._HEAD.unpack_from(self._memory)[1] * self._CHOICE.size
+        _, count = self._HEAD.unpack_from(self._memory)
+        end = self._HEAD.size + count * self._CHOICE.size
         return [Choice(*fields) for fields in self._CHOICE.iter_unpack(self._memory[self._HEAD.size : end])]
 
 
-class Harvest(NamedTuple):
-    """The pickled runs of the first few plans, at least one, and the libraries that the last imported."""
+class BatchResult(NamedTuple):
+    """The pickled reports of the first few schedules, at least one, and the libraries that the last imported."""
 
-    runs: list[bytes]
+    reports: list[bytes]
     imports: Imports | None
 
 
 class Forker:
-    """`output` has taken the place of standard output. If `lifeline` becomes readable, the process exits."""
+    """`output` has taken the place of standard output.
 
-    def __init__(self, subject: Subject, output: Output, timeout: float | None, lifeline: int) -> None:
+    `requests` is the file descriptor on which work arrives. None comes while some is being done, so if it becomes
+    readable meanwhile, it has been closed, and this process exits.
+    """
+
+    def __init__(self, subject: Subject, output: Output, timeout: float | None, requests: int) -> None:
         self._subject = subject
         self._output = output
         self._timeout = timeout
-        self._lifeline = lifeline
+        self._requests = requests
         self._errors = Output()
-        self._journal = Journal()
+        self._progress = ProgressLog()
 
-    def run(self, plans: Sequence[Plan]) -> Harvest:
+    def run(self, specs: Sequence[ScheduleSpec]) -> BatchResult:
         """The fork stops early if it dies or imports a library, which the caller may then import for good."""
+        reports: list[bytes] = []
+        imports = None
         with tempfile.TemporaryFile() as results:
-            death = self._fork(plans, results)
+            death = self._fork(specs, results)
             results.seek(0)
-            records = list(_read_records(results))
-        runs = [run for run, _ in records]
-        if death is not None and len(runs) < len(plans):
-            runs.append(pickle.dumps(self._unfinished_run(plans[len(runs)], death)))
+            for result in _read_results(results):
+                reports += result.reports
+                imports = result.imports
+        if death is not None and len(reports) < len(specs):
+            reports.append(pickle.dumps(self._report_of_death(specs[len(reports)], death)))
         self._output.take(0)
         self._errors.take(0)
-        return Harvest(runs, records[-1][1] if records else None)
+        return BatchResult(reports, imports)
 
-    def _fork(self, plans: Sequence[Plan], results: IO[bytes]) -> Outcome | None:
+    def _fork(self, specs: Sequence[ScheduleSpec], results: IO[bytes]) -> Outcome | None:
         """Return how the fork died, unless it stopped by itself."""
-        self._journal.start()
-        done, says_done = os.pipe()
+        self._progress.start()
+        done, done_writer = os.pipe()
         gc.freeze()  # A collection in the fork would copy every page that holds an object.
         child = os.fork()
         if not child:
-            self._serve(plans, results, says_done)
-        os.close(says_done)
+            self._serve(specs, results, done_writer)
+        os.close(done_writer)
         try:
             os.setpgid(child, child)  # So that the processes which the program starts end with it.
             return self._await(child, done)
@@ -122,56 +131,61 @@ class Forker:
     def _await(self, child: int, done: int) -> Outcome | None:
         while True:
             # The program's own children inherit the pipe, so its closing alone cannot be waited for.
-            if self._lifeline in select.select([done, self._lifeline], [], [], _TICK_SECONDS)[0]:
+            if self._requests in readable([done, self._requests], _TICK_SECONDS):
                 sys.exit()
             ended, status = os.waitpid(child, os.WNOHANG)
-            if select.select([done], [], [], 0)[0] and os.read(done, 1):
+            if readable([done], 0) and os.read(done, 1):
                 return None
             if ended:
                 return _crash(os.waitstatus_to_exitcode(status))
-            if self._timeout is not None and self._journal.seconds > self._timeout:
+            if self._timeout is not None and self._progress.seconds > self._timeout:
                 return _stopped(f"times out after {self._timeout:g} s")
             if self._output.file.tell() + self._errors.file.tell() > _MOST_OUTPUT:
                 return _stopped(f"is stopped after printing {_MOST_OUTPUT >> 20} MiB")
 
-    def _serve(self, plans: Sequence[Plan], results: IO[bytes], says_done: int) -> NoReturn:
+    def _serve(self, specs: Sequence[ScheduleSpec], results: IO[bytes], done_writer: int) -> NoReturn:
         """This is all that the fork does."""
         try:
             os.dup2(self._errors.file.fileno(), 2)
             faulthandler.enable(all_threads=False)
-            runner, process = Runner(self._subject, self._output), os.getpid()
-            leftovers = Leftovers(undo=isinstance(self._subject.program, Program))
-            for plan in plans:
-                self._journal.start()
-                run = runner.run(plan, self._journal.add)
-                if os.getpid() != process:  # The program forked, and this is its child.
-                    os._exit(run.outcome.status if run.outcome else 0)
-                errors = self._errors.take(_KEPT_OUTPUT)
-                if run.outcome is not None and run.outcome.status and not run.outcome.details:
-                    run.outcome.details = errors
-                imports = leftovers.collect()
-                pickle.dump((_pickled(run), imports), results)
-                results.flush()
-                if imports is not None:
-                    break
-            os.write(says_done, b".")
+            self._run_batch(specs, results)
+            os.write(done_writer, b".")
         except BaseException as error:
             sys.excepthook(type(error), error, error.__traceback__)
         finally:
             os._exit(1)
 
-    def _unfinished_run(self, plan: Plan, outcome: Outcome) -> Run:
+    def _run_batch(self, specs: Sequence[ScheduleSpec], results: IO[bytes]) -> None:
+        runner = Runner(self._subject, self._output)
+        own_pid = os.getpid()
+        state = ProcessState(undo=isinstance(self._subject.program, Program))
+        for spec in specs:
+            self._progress.start()
+            report = runner.run(spec, self._progress.add)
+            outcome = report.outcome
+            if os.getpid() != own_pid:  # The program forked, and this is its child.
+                os._exit(outcome.status if outcome else 0)
+            errors = self._errors.take(_KEPT_OUTPUT)
+            if outcome is not None and outcome.status and not outcome.details:
+                outcome.details = errors
+            imports = state.after_run()
+            pickle.dump(BatchResult([_pickled(report)], imports), results)
+            results.flush()
+            if imports is not None:
+                break
+
+    def _report_of_death(self, spec: ScheduleSpec, outcome: Outcome) -> RunReport:
         """What is known of a run whose fork died. Its choices still lead to other schedules."""
-        choices = self._journal.choices()
-        outcome.token = tokens.encode(plan, choices, tokens.NO_FINGERPRINT)
+        choices = self._progress.choices()
+        outcome.token = tokens.encode(spec, choices, tokens.NO_FINGERPRINT)
         outcome.details = self._errors.take(_KEPT_OUTPUT)
         if outcome.ending == "crashed":
             outcome.details = _OUR_LINES.sub("", outcome.details).strip()
             outcome.stdout = self._output.take()
-            return Run(outcome_key(outcome), outcome, choices)
+            return RunReport(OutcomeKey.of(outcome), outcome, choices)
         # How much it had printed depends on the machine's speed, so that is no part of the outcome.
         outcome.details = self._output.take(_KEPT_OUTPUT) + outcome.details
-        return Run(outcome_key(outcome), outcome, choices, cuts=["a run timed out"])
+        return RunReport(OutcomeKey.of(outcome), outcome, choices, limits=["a run timed out"])
 
 
 def _stopped(reason: str) -> Outcome:
@@ -184,16 +198,23 @@ def _crash(status: int) -> Outcome:
     return Outcome("crashed", status=status, error=f"crashes: {signal.strsignal(-status)}")
 
 
-def _pickled(run: Run) -> bytes:
-    if run.outcome is None:
-        return pickle.dumps(run)
+def readable(descriptors: list[int], seconds: float) -> list[int]:
+    """Wait at most so long for any of the files to have data, or to be closed. Return those."""
+    ready, _, _ = select.select(descriptors, [], [], seconds)
+    return ready
+
+
+def _pickled(report: RunReport) -> bytes:
+    if report.outcome is None:
+        return pickle.dumps(report)
     try:
-        return bytes(cloudpickle.dumps(run))
+        return bytes(cloudpickle.dumps(report))
     except Exception:  # Pickling runs the value's own code, which may raise anything.
-        return pickle.dumps(run._replace(outcome=replace(run.outcome, value=repr(run.outcome.value))))
+        report.outcome.value = repr(report.outcome.value)
+        return pickle.dumps(report)
 
 
-def _read_records(file: IO[bytes]) -> Iterator[tuple[bytes, Imports | None]]:
+def _read_results(file: IO[bytes]) -> Iterator[BatchResult]:
     with contextlib.suppress(EOFError, pickle.UnpicklingError):  # The last may have been cut short.
         while True:
             yield pickle.load(file)

@@ -9,10 +9,12 @@ import site
 import sys
 import sysconfig
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import npurt
-import npusim
+
+NPUSIM_FOLDER = str(Path(__file__).parents[2])
 
 _LIBRARY_FOLDERS = tuple(
     os.path.join(folder, "")
@@ -20,10 +22,11 @@ _LIBRARY_FOLDERS = tuple(
         sysconfig.get_path("stdlib"),
         *site.getsitepackages(),
         site.getusersitepackages(),
-        *npusim.__path__,
+        NPUSIM_FOLDER,
         *npurt.__path__,
     )
 )
+# The libraries that this process has tried to import for its forks.
 _tried: set[str] = set()
 
 
@@ -44,7 +47,7 @@ class Imports(NamedTuple):
         _set_environment(before)
 
 
-class Leftovers:
+class ProcessState:
     """With `undo`, the user's own modules, the environment and the folder are put back after each run."""
 
     def __init__(self, undo: bool) -> None:
@@ -53,8 +56,8 @@ class Leftovers:
         self._environment = dict(os.environ)
         self._folder = os.getcwd()
 
-    def collect(self) -> Imports | None:
-        """The libraries that were imported since the last call, if there are any to tell of."""
+    def after_run(self) -> Imports | None:
+        """Undo what is to be undone, and return the libraries that the run was the first to import, if any."""
         new = []
         if len(sys.modules) != len(self._modules):
             new = [name for name in list(sys.modules) if name not in self._modules]
