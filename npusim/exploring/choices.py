@@ -81,7 +81,7 @@ class ScheduleSpec(NamedTuple):
     reverse_at: frozenset[Place] = frozenset()
     # Whether to put each departure into words, and to keep what racing accesses read.
     explain: bool = False
-    # For version 1 tokens: the only kernels that give choices, and one whose side effects are to be changed.
+    # For version 1 tokens: the only kernels that give choices, and one whose side effects are doubled.
     only_kernels: frozenset[KernelId] | None = None
     probed_kernel: KernelId | None = None
 

@@ -4,8 +4,14 @@ A token counts its choices. Under version 1 only some `launch` kernels gave choi
 effects, and the token does not say which. Its fingerprint does tell whether a run was offered the same kinds of
 choice. So the program is run with one set of kernels after another, the likeliest first, until it matches.
 
-Two sets can have one fingerprint. The sets are therefore ranked by which kernels show a side effect: the
-outcome changes when such a kernel is called once more, or not at all, while the bytes stay the same.
+Two sets can have one fingerprint and give two outcomes, so more evidence is used:
+
+- Sets are ranked by which kernels show a side effect. The outcome changes when such a kernel is called once
+  more, on copies of its arrays.
+- A token was made only for a new outcome. A set under which the token gives the outcome of a simpler schedule
+  is taken only if no other matches.
+
+That does not settle every case, and docs/testing.md says so.
 """
 
 from __future__ import annotations
@@ -36,11 +42,15 @@ def spec_of(token: Token, run: Callable[[ScheduleSpec], RunReport]) -> ScheduleS
     if token.version > 1:
         return token.spec
     migration = _Migration(token, run)
+    first_match = None
     with suppress(_OutOfTrialRuns):
-        for kernels in migration.candidates():
-            if migration.matches(kernels):
-                return migration.spec_for(kernels)
-    return token.spec
+        for spec in migration.candidates():
+            if not migration.matches(spec):
+                continue
+            if not migration.has_kernels or migration.gives_new_outcome(spec):
+                return spec
+            first_match = first_match or spec
+    return first_match or token.spec
 
 
 class _Migration:
@@ -51,20 +61,30 @@ class _Migration:
         # The most launches that each line has made in any trial run.
         self._launches: Counter[KernelId] = Counter()
 
-    def spec_for(self, kernels: Kernels | None) -> ScheduleSpec:
-        """The token's schedule if these kernels give choices. None stands for all."""
-        if kernels is not None and not kernels:
-            return self._token.spec
-        return self._token.spec._replace(varies_side_effects=True, only_kernels=kernels)
+    @property
+    def has_kernels(self) -> bool:
+        return bool(self._launches)
 
-    def matches(self, kernels: Kernels | None) -> bool:
-        report = self._run(self.spec_for(kernels))
+    def matches(self, spec: ScheduleSpec) -> bool:
+        report = self._run(spec)
         return report.met_all_departures and report.fingerprint == self._token.fingerprint
 
-    def candidates(self) -> Iterator[Kernels | None]:
-        yield None
-        yield frozenset()
+    def gives_new_outcome(self, spec: ScheduleSpec) -> bool:
+        """Whether its outcome differs from those of the plain schedule, and of itself less its last departure."""
+        simpler = [spec._replace(departures=(), pct=None), spec._replace(departures=spec.departures[:-1])]
+        return all(self._run(each).key != self._run(spec).key for each in simpler if each != spec)
 
+    def candidates(self) -> Iterator[ScheduleSpec]:
+        with_all = self._token.spec._replace(varies_side_effects=True)
+        report = self._run(with_all)
+        # A run that crashed tells of no kernels, and has no outcome by which to rank them.
+        if report.kernels:
+            for kernels in self._sets_of_kernels():
+                yield with_all._replace(only_kernels=kernels)
+        yield with_all
+        yield self._token.spec
+
+    def _sets_of_kernels(self) -> Iterator[Kernels]:
         lines = list(self._launches)
         lines_with_effects = frozenset(filter(self._shows_side_effect, lines))
         launches_with_effects = frozenset(filter(self._shows_side_effect, self._split(lines_with_effects)))
@@ -73,6 +93,8 @@ class _Migration:
         yield lines_with_effects
         yield lines_with_effects | without_writes
         yield without_writes
+        yield frozenset()
+        yield frozenset(lines)
 
         launches = self._split(frozenset(lines))
         for differences in range(1, len(launches) + 1):

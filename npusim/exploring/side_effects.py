@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from npurt import Action, Command, Task, sites
+from npurt import Action, Task, sites
 from npusim.exploring.choices import HOST_ACTOR, Choices, KernelId, Kind
 from npusim.exploring.conflicts import Conflicts
 
@@ -51,7 +51,7 @@ class SideEffects:
 
         spec = self._choices.spec
         if spec.probed_kernel in names:
-            task.command = _with_changed_side_effects(command)
+            task.command = command._replace(action=partial(_call_twice, command.action))
         if not spec.varies_side_effects:
             return False
         if spec.only_kernels is not None and spec.only_kernels.isdisjoint(names):
@@ -67,14 +67,7 @@ class SideEffects:
         return self._run_at_once
 
 
-def _with_changed_side_effects(command: Command) -> Command:
-    """A command that writes the same bytes. Any side effect that it has happens twice, or not at all."""
-    if command.writes:
-        return command._replace(action=partial(_call_twice, command.action))
-    return command._replace(action=lambda *args: None)
-
-
-def _call_twice(action: Action | None, *args: Any) -> None:
-    assert action is not None
+def _call_twice(action: Action, *args: Any) -> None:
+    """The first call gets copies of the arrays, so the bytes end up the same and only side effects are doubled."""
     action(*(arg.copy() if isinstance(arg, np.ndarray) else arg for arg in args))
     action(*args)

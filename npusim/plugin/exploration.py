@@ -83,6 +83,11 @@ def _trial_runs(item: pytest.Function) -> Iterator[Callable[[ScheduleSpec], RunR
             run_protocol(item=item, nextitem=item.parent)
         finally:
             del item.stash[TRIAL_RUN]
+        if spec.is_from_token:
+            # What a test prints helps to tell which of its kernels have side effects.
+            trial.outcome.stdout = "".join(
+                text for _, name, text in item._report_sections if name == "stdout"
+            )
         item._report_sections.clear()
         item.user_properties[:] = properties
         if vars(item).pop("_instance", None) is not None:

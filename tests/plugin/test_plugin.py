@@ -211,6 +211,27 @@ def test_a_marked_test_is_explored_with_fresh_fixtures_and_reported_once(suite):
     again.stdout.fnmatch_lines(["*assert [[]2, 1] == [[]1, 2]"])
 
 
+@pytest.mark.parametrize("last_line", ["print(order)", "assert order != list('cab'), order"])
+def test_a_version_1_token_is_replayed_and_its_trial_runs_are_not_reported(suite, last_line):
+    tests = f"""
+        import npusim, pytest
+
+        @pytest.mark.npusim
+        def test_order():
+            order = []
+            idle = lambda: None
+            for kernel in idle, lambda: order.append("a"), idle, lambda: order.append("b"), lambda: order.append("c"):
+                with npusim.stream(npusim.Stream()):
+                    npusim.launch(kernel)
+            npusim.synchronize()
+            {last_line}
+    """
+    result = suite(tests, "-rP", "--npusim-replay", "1d5lkt5ncaaabac")
+    assert sum(result.parseoutcomes().values()) == 1
+    shown = re.findall(r"^(?:E +AssertionError: )?(\['.*\])$", result.stdout.str(), re.MULTILINE)
+    assert shown == ["['c', 'a', 'b']"] and "no longer matches" not in result.stdout.str()
+
+
 def test_tests_share_one_simulation_under_the_flag_and_do_not_inherit_failures(suite):
     tests = """
         import unittest
