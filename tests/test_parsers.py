@@ -10,7 +10,7 @@ from npurt.reporting.findings import Finding, Mention
 from npurt.reporting.suppressions import load_suppressions
 from npurt.support.errors import ConfigError
 from npusim.exploring import tokens
-from npusim.exploring.choices import Choice, Lottery, Plan
+from npusim.exploring.choices import Choice, PctSeed, ScheduleSpec
 
 PIECES = [
     *"[]{},:=>.-+_*?\\/\"' \t\n\0eE019µ²٣",
@@ -114,6 +114,6 @@ def test_profiles(tmp_path):
 
 def test_replay_tokens():
     choices = [Choice(number, 0, 0, 0, 1 + number % 3) for number in range(0, 900, 70)]
-    plans = [Plan(), Plan(fatal=(3, 500)), Plan(lottery=Lottery(7, 3, 1000))]
+    plans = [ScheduleSpec(), ScheduleSpec(failing_labels=(3, 500)), ScheduleSpec(pct=PctSeed(7, 3, 1000))]
     samples = [tokens.encode(plan, choices, 0xC0FFEE) for plan in plans]
     fuzz(tokens.decode, samples, 3000)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -183,12 +184,17 @@ def launch(
     reads: Sequence[Tensor] = (),
     writes: Sequence[Tensor] = (),
     duration: float | None = None,
+    *,
+    pure: bool = False,
 ) -> None:
     """Queue a kernel on the current stream of its tensors' device.
 
     When the task runs, `fn` gets a read-only numpy view of each of `reads`, then a view of each of `writes`.
     The tensors are on one device or in pinned memory. `duration` is in seconds; by default it is what the
     profile gives a kernel that moves those bytes. With `data=False`, `fn` is never called.
+
+    `pure=True` promises that `fn` touches only its `reads` and `writes`. Without it, exploration takes it that
+    `fn` may print, or use Python objects that other code changes, and varies when it runs.
     """
     if not callable(fn):
         raise TypeError(f"launch() expected a function, not {type(fn).__name__}")
@@ -220,9 +226,9 @@ def launch(
         duration_ns=None if duration is None else round(duration * 1e9),
         takes_any_dtype=True,
     )
-    action = partial(_call_kernel, fn, len(reads), [tensor.layout.dtype.numpy for tensor in reads + writes])
+    action = UsersKernel(fn, len(reads), [tensor.layout.dtype.numpy for tensor in reads + writes])
     views = [materialized(tensor).adopted_by(runtime) for tensor in reads + writes]
-    launching.launch(runtime, device, plan, views, action, has_other_effects=True)
+    launching.launch(runtime, device, plan, views, action, has_other_effects=not pure)
 
 
 def _check_launchable(tensor: Tensor) -> None:
@@ -235,11 +241,21 @@ def _check_launchable(tensor: Tensor) -> None:
         raise RuntimeError("launch() got a lazy view: call resolve_conj() and resolve_neg() on it first")
 
 
-def _call_kernel(fn: Callable[..., object], read_count: int, types: list[Any], *arrays: Array) -> None:
-    views = [array.view(dtype) for array, dtype in zip(arrays, types, strict=True)]
-    for view in views[:read_count]:
-        view.flags.writeable = False
-    result = fn(*views)
-    if isinstance(result, Coroutine | Generator):
-        result.close()
-        raise TypeError(f"the kernel returned a {type(result).__name__}, which nothing on the device runs")
+@dataclass(slots=True)
+class UsersKernel:
+    """The action of a `launch`: it calls the user's function on arrays of the tensors' own dtypes."""
+
+    function: Callable[..., object]
+    read_count: int
+    types: list[Any]
+
+    def __call__(self, *arrays: Array) -> None:
+        views = [array.view(dtype) for array, dtype in zip(arrays, self.types, strict=True)]
+        for view in views[: self.read_count]:
+            view.flags.writeable = False
+        result = self.function(*views)
+        if isinstance(result, Coroutine | Generator):
+            result.close()
+            raise TypeError(
+                f"the kernel returned a {type(result).__name__}, which nothing on the device runs"
+            )

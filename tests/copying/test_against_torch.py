@@ -189,6 +189,8 @@ def test_copies_within_one_storage_are_refused_or_reported_or_right(where):
                 assert len(set(written)) < len(written) or (set(written) & set(read) and written != read)
             else:
                 seen.add("right")
-                assert written == read or (len(set(written)) == len(written) and not set(written) & set(read))
+                # An element that is both read and written must be written from itself.
+                changed = {target for target, source in zip(written, read, strict=True) if target != source}
+                assert written == read or (len(set(written)) == len(written) and not changed & set(read))
                 assert raw_bytes(wholes[0]) == raw_bytes(wholes[1])
     assert len(seen) == 3

@@ -25,12 +25,20 @@ def first_disagreement(program, native, pytorch):
         for field, mine, other in zip(ours._fields, ours, theirs, strict=True):
             if not (has_raced and field == "value") and not _same(mine, other):
                 return Disagreement(number, step.kind, f"{field}: natively {mine}, in PyTorch {other}")
+        if _is_overlap_that_only_ascend_takes(program, step) and cpu.get(number, [None])[0]:
+            cpu = {}
         outcome = ours.exception, ours.value
         if not has_raced and number in cpu and not _same(outcome, cpu[number]):
             return Disagreement(
                 number, step.kind, f"both front ends give {outcome}, and the CPU {cpu[number]}"
             )
     return None
+
+
+def _is_overlap_that_only_ascend_takes(program, step):
+    """torch_npu carries out some copies that the CPU refuses. After one, the CPU's values tell nothing."""
+    is_within_one_tensor = step.kind.startswith("copy_") and step.kind.endswith("within one device tensor")
+    return is_within_one_tensor and program.profile == "ascend-910b"
 
 
 def _same(first, second):

@@ -263,7 +263,7 @@ class Generator:
             if not self.used[0].surely_holds_floats:
                 any_dtype_takes = "in-place arithmetic with a boolean", self.pick(("True", "xp.tensor(True)"))
                 kind, right = self.pick(
-                    (any_dtype_takes, ("in-place arithmetic that may need a cast", right))
+                    (any_dtype_takes, (f"in-place arithmetic that may need a cast, on {_side(place)}", right))
                 )
             line = f"{left}.{self.pick(('add_', 'mul_'))}({right})"
             return Step(kind, line, may_be_refused=not self.careful)

@@ -13,13 +13,15 @@ from tests.front_ends.programs import Generator, Step
 # For a longer search, set this variable.
 SEEDS = int(os.environ.get("FRONT_END_SEEDS", "60"))
 SCHEDULES = ("timed", "lazy", "eager", "random")
-# A private format is copied through temporaries, so an overlap that the CPU refuses is well defined there.
-UNLIKE_THE_CPU = {"copy_ on a device, private format, within one device tensor"}
+LEFT_OUT = {
+    # The front ends differ here. If the cast is refused, PyTorch has already reported any race on the target.
+    "in-place arithmetic that may need a cast, on the host",
+}
 
 
 def random_programs(profile, careful):
     for seed in range(SEEDS):
-        generator = Generator(2 * seed + careful, profile == "ascend-910b", careful, UNLIKE_THE_CPU)
+        generator = Generator(2 * seed + careful, profile == "ascend-910b", careful, LEFT_OUT)
         yield Program(generator.generate(40), profile, SCHEDULES[seed % 4])
 
 

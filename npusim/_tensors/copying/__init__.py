@@ -11,6 +11,7 @@ from npusim._tensors.copying.conversion import (
 )
 from npusim._tensors.copying.planner import copy, copy_ignoring_overlaps
 from npusim._tensors.copying.private_formats import (
+    bytes_in_base_format,
     empty_with_format,
     get_format,
     in_base_formats,
@@ -20,6 +21,7 @@ from npusim._tensors.copying.private_formats import (
 from npusim._tensors.copying.sharing import check_elementwise, repeats_own_slice
 
 __all__ = [
+    "bytes_in_base_format",
     "check_elementwise",
     "clone",
     "clone_preserving_strides",

@@ -113,6 +113,11 @@ def in_base_formats(views: Sequence[View], written: Sequence[int] = ()) -> Itera
             _convert(storage, copies.pop(storage))
 
 
+def bytes_in_base_format(storage: Storage) -> Array:
+    """Its bytes as they are now, with no task and no check. Those in a private format are copied."""
+    return _unpacked(storage.descriptor, storage.bytes()) if storage.private else storage.bytes()
+
+
 def storage_for_view(view: View, shape: Shape, in_place: bool = False) -> Storage:
     """The storage that a view of this shape gets: a base-format copy, if the format cannot have its rank."""
     storage = view.storage

@@ -148,12 +148,14 @@ class AliasedView(View):
         return AliasedView(storage, self.layout, self.offset)
 
 
-def alias_of(view: View) -> torch.Tensor:
-    """A CPU tensor over the real bytes of a view, unchecked."""
+def alias_of(view: View, memory: Array | None = None) -> torch.Tensor:
+    """A CPU tensor over the real bytes of a view, unchecked. `memory` stands in for its storage's bytes."""
     if not view.layout.numel:
         return empty_alias(view.layout)
     start = view.offset * view.layout.itemsize
-    return alias_over(view.storage.bytes()[start : start + view.layout.extent], view.layout)
+    if memory is None:
+        memory = view.storage.bytes()
+    return alias_over(memory[start : start + view.layout.extent], view.layout)
 
 
 def alias_over(memory: Array, layout: Layout) -> torch.Tensor:

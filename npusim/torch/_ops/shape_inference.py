@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from npusim._layout import Layout, contiguous, like
+from npusim._tensors import copying
 from npusim.torch._backend import storage
 from npusim.torch._compat import private
 from npusim.torch._ops import cpu_kernels, execution
@@ -73,7 +74,6 @@ def predict(call: Call) -> Trial:
             if fill and not call.runtime.data:
                 raise
     # Either the call is wrong or it needs special values, such as a positive definite matrix.
-    call.leave_private_formats()
     call.runtime.waits.run_ahead(call.runtime.host.current_stream(call.device))
     return on_values(call)
 
@@ -115,7 +115,7 @@ def on_values(call: Call, seed: int = 0) -> Trial:
     """Run on the bytes as they are now. What the call writes goes to copies."""
 
     def stand_in(argument: Argument) -> torch.Tensor:
-        alias = storage.alias_of(argument.view)
+        alias = storage.alias_of(argument.view, copying.bytes_in_base_format(argument.view.storage))
         return _blank(argument.view.layout, "cpu").copy_(alias) if argument.use.writes else alias
 
     return _try(call, stand_in, "cpu", seed)
