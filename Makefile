@@ -4,7 +4,7 @@ CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 CUDA_BIN := $(CUDA_VENV)/bin
 
-.PHONY: demo test lint bench op-db cuda-wheel third-party
+.PHONY: demo test lint bench op-db cuda-wheel third-party hardware
 
 demo: $(VENV)/installed
 	$(BIN)/npusim run scenarios/prefetch.py
@@ -35,6 +35,11 @@ third-party: $(CUDA_VENV)/installed
 	$(CUDA_BIN)/pip install --quiet --no-deps --upgrade --target $(CUDA_VENV)/old-timm timm==1.0.15
 	$(CUDA_BIN)/pytest tests/third_party
 	PYTHONPATH=$(abspath $(CUDA_VENV))/old-timm $(CUDA_BIN)/pytest tests/third_party -k old_timm
+
+# Measures this machine's CUDA GPU into hardware/measured. GPU_PYTHON names a Python to use as it is,
+# CORPUS another bug corpus, and PARTS some of the measurements.
+hardware: $(if $(GPU_PYTHON),,$(CUDA_VENV)/installed)
+	$(or $(GPU_PYTHON),$(CUDA_BIN)/python) -m hardware $(if $(CORPUS),--corpus $(CORPUS)) $(PARTS)
 
 $(CUDA_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(CUDA_VENV)
