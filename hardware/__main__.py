@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import click
@@ -26,7 +27,7 @@ PARTS = ("calibration", "limits", "waits", "corpus", "dtypes")
 def main(parts: tuple[str, ...], corpus_folder: Path) -> None:
     if not torch.cuda.is_available():
         raise click.ClickException(f"PyTorch {torch.__version__} finds no CUDA GPU")
-    measures = {
+    measures: dict[str, Callable[[], Mapping[str, object]]] = {
         "calibration": _calibrate,
         "limits": limits.measure,
         "waits": waits.measure,
@@ -54,7 +55,7 @@ def _calibrate() -> dict[str, object]:
         "--output",
         str(records.FOLDER / "calibrated.toml"),
     ]
-    results = {}
+    results: dict[str, object] = {}
     for run in range(1, 4):
         table = subprocess.check_output(command, text=True).split("\n\n")[1]
         for row in table.splitlines()[1:]:

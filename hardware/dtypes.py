@@ -16,11 +16,24 @@ from hardware.records import describe
 
 # Each dtype's name in Python, and in the messages of PyTorch's kernels.
 DTYPES = {
-    **{"bool": "Bool", "uint8": "Byte", "int8": "Char", "int16": "Short", "int32": "Int", "int64": "Long"},
-    **{"uint16": "UInt16", "uint32": "UInt32", "uint64": "UInt64"},
-    **{"float8_e4m3fn": "Float8_e4m3fn", "float8_e5m2": "Float8_e5m2"},
-    **{"float16": "Half", "bfloat16": "BFloat16", "float32": "Float", "float64": "Double"},
-    **{"complex32": "ComplexHalf", "complex64": "ComplexFloat", "complex128": "ComplexDouble"},
+    "bool": "Bool",
+    "uint8": "Byte",
+    "int8": "Char",
+    "int16": "Short",
+    "int32": "Int",
+    "int64": "Long",
+    "uint16": "UInt16",
+    "uint32": "UInt32",
+    "uint64": "UInt64",
+    "float8_e4m3fn": "Float8_e4m3fn",
+    "float8_e5m2": "Float8_e5m2",
+    "float16": "Half",
+    "bfloat16": "BFloat16",
+    "float32": "Float",
+    "float64": "Double",
+    "complex32": "ComplexHalf",
+    "complex64": "ComplexFloat",
+    "complex128": "ComplexDouble",
 }
 _SAMPLES_SEEN, _SAMPLES_RUN = 12, 4
 _RUNS, _NO_SAMPLES, _SOME_SAMPLES = "runs", "no samples", "some samples: "

@@ -57,10 +57,8 @@ def quantiser(channels: int) -> list[torch.Tensor]:
 
 
 def namespace_for(*sources: str) -> dict[str, Any]:
-    namespace = {
-        function.__name__: function for function in (ramp, kibibytes, quantiser, pack_padded_sequence)
-    }
-    namespace |= {"torch": torch, "F": torch.nn.functional}
+    namespace: dict[str, Any] = {"torch": torch, "F": torch.nn.functional}
+    namespace |= {each.__name__: each for each in (ramp, kibibytes, quantiser, pack_padded_sequence)}
     for source in sources:
         _define_names(source, namespace)
     return namespace

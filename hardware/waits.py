@@ -70,7 +70,7 @@ class Trials:
             torch.cuda._sleep(int(sleep_seconds * _CYCLES_PER_SECOND))
         slept = stream.record_event()
         exec(self._call.source, self._namespace)
-        waited = slept.query()
+        waited: bool = slept.query()
         torch.cuda.synchronize()
         return waited
 
