@@ -7,6 +7,7 @@ where the wall clock means nothing.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from math import ceil
 from statistics import median
 from typing import Any, TypeAlias
@@ -14,10 +15,12 @@ from typing import Any, TypeAlias
 from npurt.errors import ConfigError
 
 Work: TypeAlias = Callable[[], object]
+# Runs some work once, and says how many nanoseconds it took.
+Timer: TypeAlias = Callable[[], float]
 MIB = 1 << 20
 _GATE_BYTES = 16 * MIB
 # A time is the median of its samples. Sampling stops early once they agree this closely.
-_FEWEST_SAMPLES, _MOST_SAMPLES, _AGREEMENT = 3, 11, 0.002
+_FEWEST_SAMPLES, _MOST_SAMPLES, _AGREEMENT = 3, 61, 0.002
 
 
 class Bench:
@@ -40,18 +43,18 @@ class Bench:
         # Zeros, not `empty`, so that the pages exist before anything is timed.
         return self.library.zeros(nbytes // 4, dtype=self.library.float32, pin_memory=pinned)
 
-    def host_ns(self, work: Work) -> float:
-        """How long the work holds the host."""
-        return _typical(lambda: self._between_events(work, self._idle))
+    def host_timer(self, work: Work) -> Timer:
+        """For how long the work holds the host."""
+        return partial(self._between_events, work, self._idle)
 
-    def device_ns(self, work: Work) -> float:
-        """How long the work takes on the current stream, when it has all been issued before any starts."""
+    def device_timer(self, work: Work) -> Timer:
+        """For how long the work takes on the current stream, when all of it is issued before any starts."""
         stream = self.module.current_stream()
         if not self._gate_ns:
-            self._gate_ns = _typical(lambda: self._between_events(self._hold_stream, stream, gates=1))
+            self._gate_ns = typical(lambda: self._between_events(self._hold_stream, stream, gates=1))
         # Twice the time that issuing takes, counting the two events, which cost no more than the work.
         gates = ceil(6 * self._between_events(work, self._idle) / self._gate_ns) + 1
-        return _typical(lambda: self._between_events(work, stream, gates))
+        return partial(self._between_events, work, stream, gates)
 
     def _hold_stream(self) -> None:
         self._gate[0].copy_(self._gate[1], non_blocking=True)
@@ -67,14 +70,21 @@ class Bench:
         return float(self._start.elapsed_time(self._end)) * 1e6
 
 
-def per_call(stopwatch: Callable[[Work], float], call: Work, count: int) -> float:
-    """The time that one more call adds. Taking a difference leaves out the stopwatch's own cost."""
+def per_call(timer: Callable[[Work], Timer], *calls: Work, count: int) -> float:
+    """The time that one more round of the calls adds. Taking a difference leaves out the timer's own cost."""
 
     def repeat(times: int) -> Work:
-        return lambda: [call() for _ in range(times)]
+        # One flat loop, since a nested one would add several percent to a launch's cost.
+        rounds = calls * times
+        return lambda: [call() for call in rounds]
 
-    call()  # The first may load a kernel or allocate.
-    return max((stopwatch(repeat(2 * count)) - stopwatch(repeat(count))) / count, 0.0)
+    repeat(1)()  # The first may load a kernel or allocate.
+    return max(difference(timer(repeat(2 * count)), timer(repeat(count))) / count, 0.0)
+
+
+def difference(longer: Timer, shorter: Timer) -> float:
+    """The two are sampled in turn, because a host's speed drifts by more than some differences."""
+    return typical(lambda: longer() - shorter())
 
 
 def rate(amount: float, ns: float, name: str) -> int:
@@ -84,8 +94,8 @@ def rate(amount: float, ns: float, name: str) -> int:
     return max(round(amount * 1e9 / ns), 1)
 
 
-def _typical(sample: Callable[[], float]) -> float:
+def typical(sample: Timer) -> float:
     samples = [sample() for _ in range(_FEWEST_SAMPLES)]
-    if max(samples) - min(samples) > _AGREEMENT * min(samples):
+    if max(samples) - min(samples) > _AGREEMENT * abs(min(samples)):
         samples += (sample() for _ in range(_MOST_SAMPLES - _FEWEST_SAMPLES))
     return median(samples)

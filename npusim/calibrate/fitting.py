@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from npurt.profile import Profile
-from npusim.calibrate.bench import MIB, Bench, Work, per_call, rate
+from npusim.calibrate.bench import MIB, Bench, Work, difference, per_call, rate
 
 # By their keys in [timing], in nanoseconds and amounts a second.
 Figures: TypeAlias = dict[str, int]
@@ -23,6 +23,8 @@ _PAGEABLE_SIZES = (4 * MIB, 32 * MIB)
 _MATRIX_SIDE = 4096
 # Well below the depth of any stream, so that the host is never held back.
 _HOST_CALLS = 100
+# Between two joins of the streams. At a join, the direction that finished first stands idle.
+_COPIES_EACH_WAY = 4
 # Two directions that slow each other by less than this share are taken not to.
 _CONTENTION = 0.02
 
@@ -41,7 +43,7 @@ def _copy(dst: Any, src: Any, nbytes: int, non_blocking: bool = True) -> Work:
 
 
 def _on_device(bench: Bench, call: Callable[[int], Work], sizes: tuple[int, ...]) -> dict[int, float]:
-    return {size: per_call(bench.device_ns, call(size), 16 if size < MIB else 2) for size in sizes}
+    return {size: per_call(bench.device_timer, call(size), count=16 if size < MIB else 2) for size in sizes}
 
 
 def _line(times: Mapping[int, float], name: str) -> tuple[int, int]:
@@ -73,7 +75,7 @@ def _kernels(bench: Bench) -> Figures:
     latency, bandwidth = _line({2 * size: ns for size, ns in passes.items()}, "device_bandwidth")
     # Not zeros: a device multiplies those faster, since they take less power.
     matrix = bench.library.randn(_MATRIX_SIDE, _MATRIX_SIDE, dtype=bench.library.float16, device=bench.device)
-    arithmetic_ns = per_call(bench.device_ns, lambda: matrix @ matrix, 1) - latency
+    arithmetic_ns = per_call(bench.device_timer, lambda: matrix @ matrix, count=1) - latency
     compute_rate = rate(2 * _MATRIX_SIDE**3, arithmetic_ns, "compute_rate")
     return {"kernel_latency": latency, "device_bandwidth": bandwidth, "compute_rate": compute_rate}
 
@@ -84,8 +86,8 @@ def _pageable(bench: Bench) -> Figures:
     device, host = bench.on_device(large), bench.on_host(2 * large, pinned=False)
 
     def extra_ns(dst: Any, src: Any) -> float:
-        copies = [_copy(dst, src, size, non_blocking=False) for size in _PAGEABLE_SIZES]
-        return bench.host_ns(copies[1]) - bench.host_ns(copies[0])
+        copies = (_copy(dst, src, size, non_blocking=False) for size in (large, small))
+        return difference(*map(bench.host_timer, copies))
 
     upload_ns = extra_ns(device, host)
     times = {
@@ -107,12 +109,13 @@ def _both_ways(bench: Bench, figures: Figures) -> Figures:
 
     def both() -> None:
         side.wait_stream(main)
-        upload()
-        with module.stream(side):
-            download()
+        for _ in range(_COPIES_EACH_WAY):
+            upload()
+            with module.stream(side):
+                download()
         main.wait_stream(side)
 
-    ns = per_call(bench.device_ns, both, 2)
+    ns = per_call(bench.device_timer, both, count=1) / _COPIES_EACH_WAY
     unhindered = max(figures["upload_latency"], figures["download_latency"]) + _LARGE * 1e9 / max(alone)
     if ns <= unhindered * (1 + _CONTENTION):
         return {"duplex_bandwidth": 0}
@@ -120,19 +123,31 @@ def _both_ways(bench: Bench, figures: Figures) -> Figures:
 
 
 def _host(bench: Bench, base: Profile, figures: Figures) -> Figures:
-    """The host's costs, as small uploads show them."""
-    launch = _copy(bench.on_device(_SMALL), bench.on_host(_SMALL), _SMALL)
+    """The host's costs: the mean of what small uploads and small downloads show."""
+    device, host = bench.on_device(_SMALL), bench.on_host(_SMALL)
+    up, down = (
+        _host_costs(
+            bench, base, launch, figures[f"{way}_latency"] + _SMALL * 1e9 / figures[f"{way}_bandwidth"]
+        )
+        for way, launch in (
+            ("upload", _copy(device, host, _SMALL)),
+            ("download", _copy(host, device, _SMALL)),
+        )
+    )
+    return {name: max(round((up[name] + down[name]) / 2), 0) for name in up}
+
+
+def _host_costs(bench: Bench, base: Profile, launch: Work, transfer_ns: float) -> dict[str, float]:
     stream, passed = bench.module.current_stream(), bench.module.Event()
     passed.record(stream)
     passed.synchronize()
 
     def each(*calls: Work) -> float:
-        return per_call(bench.host_ns, lambda: [call() for call in calls], _HOST_CALLS)
+        return per_call(bench.host_timer, *calls, count=_HOST_CALLS)
 
     query, period = each(passed.query), each(launch)
-    transfer = figures["upload_latency"] + _SMALL * 1e9 / figures["upload_bandwidth"]
     # Issue, submission and synchronise, one after another.
-    round_trip = each(launch, stream.synchronize) - transfer
+    round_trip = each(launch, stream.synchronize) - transfer_ns
     if base.runtime.task_queue == "off":
         # The caller submits too, and only the sum of the two costs can be seen, or matters.
         submit: float = min(base.timing.submit, period)
@@ -143,5 +158,4 @@ def _host(bench: Bench, base: Profile, figures: Figures) -> Figures:
         queries = min(ceil(period / max(query, 1)), 100)
         issue = each(launch, *[passed.query] * queries) - queries * query
         submit = min(round_trip - issue - each(stream.synchronize), period)
-    costs = {"issue": issue, "submit": submit, "sync": round_trip - issue - max(submit, 0), "query": query}
-    return {name: max(round(ns), 0) for name, ns in costs.items()}
+    return {"issue": issue, "submit": submit, "sync": round_trip - issue - max(submit, 0), "query": query}

@@ -7,7 +7,7 @@ from typing import Any
 
 import npusim
 from npurt.profile import Profile
-from npusim.calibrate.bench import MIB, Bench, Work
+from npusim.calibrate.bench import MIB, Bench, Work, typical
 
 _BATCHES, _BATCH_BYTES = 8, 24 * MIB
 _MODEL_BYTES = 192 * MIB
@@ -100,4 +100,4 @@ def predict_pipelines(profile: Profile) -> dict[str, float]:
 
 
 def _time(bench: Bench, run: Work) -> float:
-    return bench.host_ns(lambda: (run(), bench.module.synchronize()))
+    return typical(bench.host_timer(lambda: (run(), bench.module.synchronize())))
