@@ -1,0 +1,27 @@
+"""Prints, as JSON, what each of the measured calls waits for under npusim."""
+
+import json
+
+import npusim.torch
+
+npusim.torch.install("cuda")
+
+import torch  # noqa: E402
+
+from hardware.calls import CALLS  # noqa: E402
+from hardware.records import describe  # noqa: E402
+from hardware.waits import Trials  # noqa: E402
+
+
+def waits_for(call):
+    try:
+        with npusim.Simulation(profile="cuda-h100", schedule="timed", alloc_conf=call.allocator):
+            trials = Trials(call, torch.cuda.Stream(), torch.cuda.Stream())
+            trials.seconds()
+            return trials.waits_for(sleep_seconds=1)
+    except Exception as error:
+        return describe(error)
+
+
+if __name__ == "__main__":
+    print(json.dumps({call.name: waits_for(call) for call in CALLS}))
