@@ -56,7 +56,7 @@ def _calibrate() -> dict[str, object]:
         str(records.FOLDER / "calibrated.toml"),
     ]
     results: dict[str, object] = {}
-    for run in range(1, 4):
+    for run in range(1, 6):
         table = subprocess.check_output(command, text=True).split("\n\n")[1]
         for row in table.splitlines()[1:]:
             name, *figures = re.split(r"\s{2,}", row)

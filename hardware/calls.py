@@ -166,6 +166,8 @@ SEARCHING = [
     x.count_nonzero()
     torch.equal(x, x2)
     torch.equal(x, x)
+    torch.equal(x, x.view(4))
+    torch.equal(x[:0], x2[:0])
     torch.equal(x, m)
     torch.allclose(x, x2)
     x.unique()
@@ -197,6 +199,7 @@ SEARCHING = [
     torch.searchsorted(x, x2, sorter=order)
     torch.bucketize(x2, x)
     torch.isin(ramp(4), 1.0)
+    torch.isin(ramp(4), ramp(11), assume_unique=True)
     torch.isin(1.0, ramp(9))
     torch.isin(1.0, ramp(10))
     torch.isin(ramp(4), ramp(100), assume_unique=True)
@@ -207,6 +210,7 @@ SEARCHING = [
     torch.mode(ramp(2 * 2048).view(2, -1))
     torch.mode(ramp(2 * 2049).view(2, -1))
     torch.mode(ramp(2 * 2049).view(2, -1), 0)
+    torch.mode(ramp(2048) > 5)
     torch.mode(ramp(2049) > 5)
     torch.segment_reduce(x, 'sum', lengths=rep[:2])
     torch.segment_reduce(x, 'sum', lengths=rep[:2], unsafe=True)
@@ -242,6 +246,8 @@ ALGEBRA = [
     torch.linalg.solve_triangular(spd, m, upper=True)
     torch.linalg.lstsq(spd, m)
     torch.cholesky_solve(m, spd)
+    torch.cholesky_solve(m, spd_batch)
+    torch.cholesky_inverse(spd[None])
     torch.fused_moving_avg_obs_fake_quant(x, on, on, *quantiser(1), 0.01, 0, 255, 0)
     torch.fused_moving_avg_obs_fake_quant(m, on, on, *quantiser(4), 0.01, 0, 255, 0, True)
     """),
@@ -333,23 +339,15 @@ COPIES = [
     # The driver stages a pageable upload in a buffer of limited size.
     *(
         Call("device.copy_(host, non_blocking=True)", f"host = kibibytes({size}); device = host.cuda()")
-        for size in (64, 65, 256, 1024, 1025, 2048, 2049, 3072, 4096, 8192, 65536)
+        for size in (64, 1024, 2048, 2049, 65536)
     ),
     *(
         Call(
             f"for _ in range({count}): device.copy_(host, non_blocking=True)",
             f"host = kibibytes({size}); device = host.cuda()",
         )
-        for size, count in (
-            (4, 100),
-            (64, 8),
-            (64, 100),
-            (256, 4),
-            (256, 32),
-            (1024, 2),
-            (1024, 3),
-            (1024, 8),
-        )
+        for size, counts in {4: [100], 64: [8, 16, 32, 64], 65: [2, 3], 256: [2, 3], 1024: [2, 3]}.items()
+        for count in counts
     ),
 ]
 
@@ -367,7 +365,10 @@ MEMORY = [
             (_EMPTY, f"with torch.cuda.stream(torch.cuda.default_stream()): {_ALLOCATE}"),
             (_EMPTY, f"{_EMPTY}; kept = {_ALLOCATE}; {_ALLOCATE}"),
             ("del block", f"block = {_ALLOCATE}"),
-            (_EMPTY, f"{_ALLOCATE}.record_stream(torch.cuda.default_stream())"),
+            (
+                f"del block; {_EMPTY}",
+                f"block = {_ALLOCATE}; block.record_stream(torch.cuda.default_stream())",
+            ),
         )
     ),
     # `kept` holds every block, so each trial pins new memory.

@@ -1,7 +1,8 @@
-"""The card's capacity, the workspaces that libraries keep, and how much work a stream holds."""
+"""The card's capacity, the workspaces that libraries keep, how much work a stream holds, and its speed by dtype."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +18,7 @@ def measure() -> dict[str, object]:
         "mem_get_info total": total,
         "mem_get_info free, at the start": free,
     }
-    results = capacity | _workspaces() | _stream_depths()
+    results = capacity | _workspaces() | _scratch() | _stream_depths() | _product_rates()
     torch.cuda.empty_cache()
     outside = total - torch.cuda.mem_get_info()[0] - torch.cuda.memory_reserved()
     return results | {"bytes used outside the allocator, at the end": outside}
@@ -63,6 +64,22 @@ def _kept_by(call: Callable[[], object]) -> int:
     return torch.cuda.memory_allocated() - before
 
 
+def _scratch() -> dict[str, int]:
+    """The most bytes that a call holds at once, beyond its operands and its results."""
+    results = {}
+    for rows, length in ((1, 4096), (1, 4097), (1, 2**16), (1, 2**22), (64, 4096), (64, 2**16), (1024, 8192)):
+        for dtype in (torch.float16, torch.float32, torch.int64):
+            values = torch.zeros(rows, length, dtype=dtype, device="cuda")
+            for name, call in (("sort", values.sort), ("cumsum", partial(values.cumsum, 1))):
+                torch.cuda.reset_peak_memory_stats()
+                kept = call()
+                stats = torch.cuda.memory_stats()
+                scratch = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+                results[f"scratch bytes of {name}, {rows} x {length} {dtype}"] = scratch
+                del kept
+    return results
+
+
 def _stream_depths() -> dict[str, int]:
     device, host = torch.ones(4, device="cuda"), torch.ones(4).pin_memory()
     return {
@@ -81,3 +98,24 @@ def _depth(launch: Callable[[], object]) -> int:
         if slept.query():
             return queued
     return _MOST_LAUNCHES
+
+
+def _product_rates() -> dict[str, int]:
+    rates = {name: _teraflops(getattr(torch, name)) for name in ("float16", "bfloat16", "float32", "float64")}
+    torch.set_float32_matmul_precision("high")
+    rates["TF32"] = _teraflops(torch.float32)
+    torch.set_float32_matmul_precision("highest")
+    return {f"TFLOP/s of a product in {name}": rate for name, rate in rates.items()}
+
+
+def _teraflops(dtype: torch.dtype) -> int:
+    side, products = 8192, 10
+    matrix = torch.randn(side, side, dtype=dtype, device="cuda")
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.mm(matrix, matrix)
+    start.record()
+    for _ in range(products):
+        torch.mm(matrix, matrix)
+    end.record()
+    end.synchronize()
+    return round(float(products * 2 * side**3 / start.elapsed_time(end) / 1e9))

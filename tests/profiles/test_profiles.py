@@ -12,6 +12,7 @@ import npusim
 from npurt.profiles import units
 from npurt.profiles.files import SHIPPED, load_profile, profile_text
 from npurt.support.errors import ConfigError
+from npusim.report.summary import is_estimate
 
 STORED = Path(__file__).with_name("stored.toml")
 
@@ -40,10 +41,12 @@ def test_a_stored_profile_reads_the_same_however_it_was_saved(load, newline, enc
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_each_shipped_figure_has_a_source_and_none_claims_to_be_measured(name):
+def test_each_shipped_figure_has_a_source_and_the_whole_counts_as_an_estimate(name):
     profile = load_profile(name)
     stated = [profile.provenance[f"timing.{field.name}"] for field in fields(profile.timing)]
-    assert all(source and not measured for source, measured in stated)
+    assert all(source for source, _ in stated)
+    assert any(measured for _, measured in stated) == (name == "cuda-h100")
+    assert is_estimate(profile)
 
 
 @pytest.mark.parametrize(
