@@ -48,6 +48,8 @@ class Host:
         self._devices = devices
         self._instruments = instruments
         self._drained: dict[TaskQueue, int] = {}
+        # The selection inside each stream's last `with` block, which a loop will want again.
+        self._last_blocks: dict[Stream, Selection] = {}
 
     # What it knows
 
@@ -104,14 +106,23 @@ class Host:
     def set_stream(self, stream: Stream, for_block: bool = False) -> None:
         """Make a stream and its device current. With `for_block`, that lasts until the matching `leave_stream`."""
         old = self.selection()
-        device = stream.device.index
-        streams = {**old.streams, device: stream}
         if for_block:
-            selection.set(Selection(self, get_ident(), device, streams, stream, old))
+            selection.set(self._selection_for_block(stream, old))
         else:
+            device = stream.device.index
+            streams = {**old.streams, device: stream}
             selection.set(Selection(self, get_ident(), device, streams, old.entered, old.outer))
         for instrument in self._instruments.active:
             instrument.stream_changed(_stream_beside(stream, old), stream)
+
+    def _selection_for_block(self, stream: Stream, outer: Selection) -> Selection:
+        thread = get_ident()
+        inner = self._last_blocks.get(stream)
+        if inner is None or inner.outer is not outer or inner.thread != thread:
+            device = stream.device.index
+            inner = Selection(self, thread, device, {**outer.streams, device: stream}, stream, outer)
+            self._last_blocks[stream] = inner
+        return inner
 
 
 def leave_stream() -> None:

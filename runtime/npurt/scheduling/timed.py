@@ -52,7 +52,7 @@ class Timed(Schedule):
 
     def force(self, task: Task) -> None:
         if not task.done:
-            self._run(inf, task)
+            self._run(inf, (task,))
         if not task.done:
             raise self.executor.nothing_can_run(task)
 
@@ -76,15 +76,14 @@ class Timed(Schedule):
         return False
 
     def first_end(self, tasks: Sequence[Task], limit: float) -> float:
-        if len(tasks) == 1 and not tasks[0].done:
-            self._run(limit, tasks[0])
-        while not any(task.done for task in tasks):
-            if not self._heap and limit == inf:
-                raise self.executor.nothing_can_run(tasks[0])
-            if self._next_time() > limit:
-                break
-            self._run(self._next_time())
-        return min([limit, *(task.end for task in tasks if task.done)])
+        if not any(task.done for task in tasks):
+            self._run(limit, tasks)
+        end = min([limit, *(task.end for task in tasks if task.done)])
+        if end == inf:
+            raise self.executor.nothing_can_run(tasks[0])
+        # Other tasks may end at that same instant.
+        self._run(end)
+        return end
 
     def _next_time(self) -> float:
         if not self._heap:
@@ -92,8 +91,8 @@ class Timed(Schedule):
         time, _, _ = self._heap[0]
         return time
 
-    def _run(self, limit: float, target: Task | None = None) -> None:
-        """Take the steps that are due by `limit`, in order of time, and stop early once `target` is done."""
+    def _run(self, limit: float, targets: Sequence[Task] = ()) -> None:
+        """Take the steps that are due by `limit`, in order of time, and stop early once any target is done."""
         heap = self._heap
         executor = self.executor
         while heap and heap[0][0] <= limit:
@@ -113,5 +112,5 @@ class Timed(Schedule):
             if self._behind_gates:
                 self.gate_opened(task)
             executor.complete(task)
-            if task is target:
+            if task in targets:
                 break
