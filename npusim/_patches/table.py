@@ -216,6 +216,36 @@ PATCHES = (
         reason="Given no device type, they mean real CUDA.",
         canary="test_autocast_with_no_device_type_means_real_cuda",
     ),
+    # Order between threads
+    Patch(
+        targets=_in("threading", "Lock RLock"),
+        reason="Releasing a lock orders its next holder. Conditions, events, semaphores, barriers and futures "
+        "are made of these locks.",
+        canary="test_the_other_primitives_are_made_of_threadings_locks",
+    ),
+    Patch(
+        targets=_in("threading.Thread", "start _bootstrap_inner _delete join is_alive"),
+        reason="A thread starts after what its starter has done, and whoever sees it end comes after it.",
+        canary="test_a_thread_runs_inside_bootstrap_inner_and_then_deletes_itself",
+    ),
+    Patch(
+        targets=(*_in("queue.Queue", "__init__ put get task_done join"), "queue.SimpleQueue"),
+        reason="An item's `put` orders its `get`. The queue's own lock must not, or a later `put` would count.",
+        canary="test_every_way_into_a_queue_goes_through_put_and_get",
+    ),
+    Patch(
+        targets=("logging.Handler.createLock",),
+        reason="Two threads that both log have handed nothing over, so a handler's lock passes no order.",
+        canary="test_a_log_handler_makes_its_lock_in_create_lock",
+    ),
+    Patch(
+        targets=(
+            "trio._core._thread_cache.ThreadCache.start_thread_soon",
+            "trio.lowlevel.TrioToken.run_sync_soon",
+        ),
+        reason="trio hands work to its threads and back through locks and sockets of its own.",
+        canary="test_to_thread_goes_through_the_thread_cache_and_back_through_the_token",
+    ),
     # Several devices, threads and processes
     Patch(
         targets=(

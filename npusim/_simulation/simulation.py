@@ -25,7 +25,12 @@ from npurt import (
     sites,
     start_runtime,
 )
+from npusim._simulation import threads
 from npusim._simulation.clock import SimulatedClock
+
+# The native API and the tools all import this module. A program that uses none keeps Python's own locks.
+threads.install()
+threads.follow_trios_threads()
 
 # A runtime has one `Simulation` for as long as anything holds that.
 _by_runtime: WeakValueDictionary[Runtime, Simulation] = WeakValueDictionary()

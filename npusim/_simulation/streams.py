@@ -100,7 +100,7 @@ class Stream:
 
     def __enter__(self) -> Self:
         runtime = current_runtime()
-        runtime.host.set_stream(self._in(runtime), for_block=True)
+        runtime.host.enter_stream(self._in(runtime))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -173,7 +173,7 @@ class StreamContext:
     def __enter__(self) -> None:
         if self.stream is not None:
             runtime = current_runtime()
-            runtime.host.set_stream(self.stream._in(runtime), for_block=True)
+            runtime.host.enter_stream(self.stream._in(runtime))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.stream is not None:

@@ -30,7 +30,7 @@ class ExploringSchedule(Lazy):
     """Runs a task only when it must, or when a choice says so. `thread` is the one that runs the program."""
 
     def __init__(self, runtime: Runtime, choices: Choices, thread: int) -> None:
-        super().__init__(runtime.executor, runtime.host, seed=0)
+        super().__init__(runtime.executor, runtime.hosts, seed=0)
         self.runtime = runtime
         self._choices = choices
         self._thread = thread

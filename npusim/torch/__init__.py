@@ -11,6 +11,7 @@ import sys
 from functools import partial
 
 from npurt import ConfigError
+from npusim._simulation import threads
 from npusim.torch._compat import importing
 from npusim.torch._spelling import SPELLINGS, default_profile, guess_spelling, wrong_guess_hint
 
@@ -63,6 +64,7 @@ def _install_now() -> None:
     if _installed:
         return
     assert _chosen is not None
+    threads.install()
     try:
         # Both modules import torch. The second also needs the backend to have its name.
         from npusim.torch import _registration

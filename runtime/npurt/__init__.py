@@ -15,8 +15,9 @@ forking.wait_for_import_before_fork(__name__)
 from npurt.copy_rules import CopyRules
 from npurt.core import wait_causes
 from npurt.core.commands import RECORD, WAIT, Action, Command, Op
-from npurt.core.host import Host, leave_stream
+from npurt.core.host import Host, Hosts
 from npurt.core.instruments import Instrument
+from npurt.core.selection import leave_stream
 from npurt.core.streams import Point, Stream
 from npurt.core.task_queue import QueueMode, TaskQueue
 from npurt.core.tasks import NOT_YET, Gate, Task
@@ -32,6 +33,7 @@ from npurt.reporting import sites
 from npurt.reporting.findings import ADVICE_KINDS, ERROR_KINDS, Finding, Mention, OnFinding, RaceError
 from npurt.reporting.sites import Place, Site, here
 from npurt.reporting.suppressions import load_suppressions
+from npurt.runtime import hand_overs
 from npurt.runtime.current import (
     Supervisor,
     current_defaults,
@@ -43,6 +45,7 @@ from npurt.runtime.current import (
     start_runtime,
 )
 from npurt.runtime.events import Marker
+from npurt.runtime.hand_overs import HandOver
 from npurt.runtime.options import MAX_DEVICES, SCHEDULES, Options
 from npurt.runtime.runtime import Runtime
 from npurt.scheduling.schedule import Schedule

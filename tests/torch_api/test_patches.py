@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from npusim import _patches
-from npusim._patches.table import PATCHES, patch_for
+from npusim._patches.table import PATCHES
 
 TESTS = Path(__file__).parents[1]
 INSTALLS = {"cuda": ("cuda",), "npu": ("npu",), "transfer": ("npu", "torch_npu.contrib.transfer_to_npu")}
@@ -65,7 +65,8 @@ def test_every_name_that_changes_is_in_the_table_and_listed_with_its_original(in
 def test_every_target_of_the_table_is_replaced():
     applied = {target for install in INSTALLS for target in compare_before_and_after(install)["applied"]}
     named = {target for patch in PATCHES for target in patch.targets if "*" not in target}
-    assert named - applied == set(patch_for("trio._core._run._r").targets)  # only while trio runs
+    # Installing the device does not import trio.
+    assert named - applied == {target for target in named if target.startswith("trio.")}
 
 
 def test_no_target_is_in_two_rows():

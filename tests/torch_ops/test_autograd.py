@@ -1,6 +1,5 @@
 """Backward passes follow the stream rules of PyTorch's engine on CUDA."""
 
-import asyncio
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+import trio
 from torch.utils.checkpoint import checkpoint
 
 import npusim
@@ -242,7 +242,7 @@ def test_tasks_that_take_turns_keep_their_streams(sim, step):
         with torch.cuda.stream(stream):
             value = ones(4, requires_grad=True)
             for _ in range(3):
-                await asyncio.sleep(0)
+                await trio.lowlevel.checkpoint()
                 if step == "view":
                     value = value.view(4)
                     value.register_hook(lambda _: seen.append((stream, torch.cuda.current_stream())))
@@ -251,9 +251,11 @@ def test_tasks_that_take_turns_keep_their_streams(sim, step):
             losses.append(value.sum())
 
     async def main():
-        await asyncio.gather(*map(forward, [side_stream(), torch.cuda.default_stream(), side_stream()]))
+        async with trio.open_nursery() as nursery:
+            for stream in (side_stream(), torch.cuda.default_stream(), side_stream()):
+                nursery.start_soon(forward, stream)
 
-    asyncio.run(main())
+    trio.run(main)
     torch.autograd.backward(losses)
     assert len(seen) == 9
     assert all(made_on == ran_on for made_on, ran_on in seen)

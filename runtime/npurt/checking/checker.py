@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from npurt.checking.access_history import AccessHistory
+from npurt.checking.host_accesses import HostAccesses
 from npurt.checking.lives import FreedAccess, Histories, Life, Past
 from npurt.checking.pinned_checksums import PinnedChecksums
 from npurt.checking.potential_reuse import PotentialReuse
 from npurt.checking.races import HostAccess, Owner, Race, TaskAccess, report_race
-from npurt.core.host import Host
+from npurt.core.host import Host, Hosts
 from npurt.core.instruments import Instruments
 from npurt.core.streams import Point, Stream
 from npurt.core.tasks import Task
@@ -23,25 +24,18 @@ from npurt.reporting.findings import Findings
 
 
 class Checker:
-    """`forgotten_through` gives the id up to which every host has waited for a stream's tasks.
+    """A task is forgotten once any host's wait for it has returned: nothing later is sure to race with it."""
 
-    Nothing that is issued later can race with those, so their accesses may be dropped.
-    """
-
-    def __init__(
-        self,
-        findings: Findings,
-        instruments: Instruments,
-        forgotten_through: Callable[[Stream], int],
-        has_data: bool,
-    ) -> None:
+    def __init__(self, findings: Findings, instruments: Instruments, hosts: Hosts, has_data: bool) -> None:
         self.checksums = PinnedChecksums(findings)
+        self.threads_accesses = HostAccesses(findings)
         self.host_accesses = 0
+        self._hosts = hosts
         self._findings = findings
         self._instruments = instruments
-        self._forgotten_through = forgotten_through
+        self._forgotten_through = hosts.published_through
         self._has_data = has_data
-        self._reuse = PotentialReuse(forgotten_through)
+        self._reuse = PotentialReuse(hosts.published_through)
         # Conflicts that hang on the indices of tasks that have yet to run.
         self._suspected: list[Race] = []
 
@@ -103,10 +97,16 @@ class Checker:
                 racing.add(history.stream)
         for candidate in self._reuse.unordered_candidates(life, stream):
             is_race_free = False
-            if access.write and candidate.entry.task.stream not in racing:
-                earlier = TaskAccess.of(candidate.entry, candidate.is_write)
+            earlier = TaskAccess.of(candidate.entry, candidate.is_write)
+            if access.write and earlier.task.stream not in racing and not self._is_published(earlier.task):
                 report_race(self._findings, Race(earlier, access, allocation, Owner.POOL))
+        if life.host_accesses:
+            is_race_free = False
+            self.threads_accesses.check(self._hosts.this_thread.host, access, allocation)
         life.race_free_stream = stream if is_race_free else None
+
+    def _is_published(self, task: Task) -> bool:
+        return task.id <= self._hosts.published_through(task.stream)
 
     def _report_newest(
         self, history: AccessHistory, ordered: int, access: TaskAccess | HostAccess, allocation: Allocation
@@ -119,7 +119,10 @@ class Checker:
         is_free = isinstance(access, HostAccess) and access.is_free
         owner = Owner.EARLIER_ALLOCATION if history.is_past or is_free else Owner.SAME_ALLOCATION
         for entry in conflicts:
-            race = Race(TaskAccess.of(entry, history.is_write), access, allocation, owner)
+            is_published = self._is_published(entry.task)
+            if is_published and history.is_past:
+                break  # The allocator hands a block from one thread to another, which is order.
+            race = Race(TaskAccess.of(entry, history.is_write), access, allocation, owner, is_published)
             if not race.is_unsettled():
                 report_race(self._findings, race)
                 return True
@@ -145,7 +148,6 @@ class Checker:
     # Accesses by the host
 
     def check_host(self, access: HostAccess, allocation: Allocation) -> None:
-        """The access precedes all that the host issues later, so it is not recorded."""
         self.host_accesses += 1
         racing: set[Stream] = set()
         for history in self._unordered_for(access.host, allocation, access.write):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from npurt.checking.access_history import AccessHistory, Entry
 from npurt.core.streams import Stream
@@ -56,6 +57,7 @@ class Life:
         "block_size",
         "exposures",
         "frees_before",
+        "host_accesses",
         "is_freed",
         "is_reused",
         "last_histories",
@@ -87,6 +89,8 @@ class Life:
         self.past = Past.of(allocation.mapping)
         self.is_freed = False
         self.race_free_stream: Stream | None = None
+        # For `host_accesses`, once a thread has touched it while there were others.
+        self.host_accesses: deque[Any] | None = None
         # How many arrays over these bytes the program holds, through which it could write unseen.
         self.exposures = 0
         # The stream whose pool the block is from, and that stream's newest task at the allocation.

@@ -54,7 +54,7 @@ class HostAccess(NamedTuple):
 
     @property
     def actor(self) -> str:
-        return "the host"
+        return str(self.host)
 
 
 class Owner(Enum):
@@ -68,12 +68,17 @@ class Owner(Enum):
 
 
 class Race(NamedTuple):
-    """`allocation` is the one that the later access is to."""
+    """`allocation` is the one that the later access is to.
 
-    earlier: TaskAccess
+    With `may_be_handed_over`, another thread knew that the earlier access had ended, and may have said so in a
+    way that npusim does not see. See Note [Unseen hand-overs].
+    """
+
+    earlier: TaskAccess | HostAccess
     later: TaskAccess | HostAccess
     allocation: Allocation
     owner: Owner
+    may_be_handed_over: bool = False
 
     def is_unsettled(self) -> bool:
         return regions.is_unsettled(self.earlier.region) or regions.is_unsettled(self.later.region)
@@ -82,18 +87,29 @@ class Race(NamedTuple):
 def report_race(findings: Findings, race: Race, *, certain: bool = True, at_issue: bool = True) -> None:
     """Without `certain` the race is advice. With `at_issue` the later access is the call in progress."""
     kind = _kind(race)
-    key = kind, certain, frozenset((sites.place(race.earlier.site), sites.place(race.later.site)))
+    key = (
+        kind,
+        certain,
+        race.may_be_handed_over,
+        frozenset((sites.place(race.earlier.site), sites.place(race.later.site))),
+    )
     findings.add(key, lambda: _describe(kind, race, certain, at_issue))
 
 
 def _kind(race: Race) -> str:
+    if isinstance(race.earlier, HostAccess):
+        return _kind_for_host(race.earlier)
     if _overtakes_queue(race.earlier.task, race.later):
         return "queue-bypass"
     if race.owner is not Owner.SAME_ALLOCATION:
         return "reuse-after-free"
     if isinstance(race.later, TaskAccess):
         return "stream-race"
-    return "host-write-in-flight" if race.later.write else "host-read-before-sync"
+    return _kind_for_host(race.later)
+
+
+def _kind_for_host(access: HostAccess) -> str:
+    return "host-write-in-flight" if access.write else "host-read-before-sync"
 
 
 def _overtakes_queue(earlier: Task, later: TaskAccess | HostAccess) -> bool:
@@ -119,14 +135,18 @@ def _describe(kind: str, race: Race, certain: bool, at_issue: bool) -> Finding:
         later_mention._replace(stack=tuple(sites.stack_of(later_site))),
         AllocationMention.of(race.allocation.site, "allocated"),
     ]
-    if race.owner is not Owner.SAME_ALLOCATION:
+    if race.owner is not Owner.SAME_ALLOCATION and isinstance(earlier, TaskAccess):
         mentions.append(AllocationMention.of(earlier.allocated_at, "the freed buffer was allocated"))
     message = _message(race)
     if not certain:
         message += ", if their indices meet, which this run had no values to decide"
+    if race.may_be_handed_over:
+        message += (
+            ", unless another thread ordered the two by a flag, a pipe or a sleep, which npusim cannot see"
+        )
     return Finding(
         kind,
-        "error" if certain else "advice",
+        "error" if certain and not race.may_be_handed_over else "advice",
         message,
         _fix(kind, race),
         mentions,
@@ -164,8 +184,18 @@ def _message(race: Race) -> str:
 
 
 def _fix(kind: str, race: Race) -> str:
-    earlier, later, allocation, _ = race
+    earlier, later, allocation = race.earlier, race.later, race.allocation
     first, second = earlier.actor, later.actor
+    if isinstance(earlier, HostAccess):
+        return (
+            f"have {first} hand the buffer back after its {_verb(earlier)}, through a queue, an event, a future "
+            f"or a join, before the later {_verb(later)} is issued"
+        )
+    if race.may_be_handed_over:
+        return (
+            f"have the thread that waits for {first} hand over afterwards, through a queue, an event, a future "
+            "or a join, or make this thread wait too"
+        )
     if isinstance(later, HostAccess) and later.is_direct:
         return f"call synchronize() on {first} before the direct call"
     if kind == "queue-bypass":

@@ -1,12 +1,13 @@
 """Streams, and the happens-before order among them.
 
 Note [Vector clocks]
-Streams and the host each have a clock. It maps a stream to the id of that stream's newest task which is sure
-to be complete before whatever the clock's owner does next. Three things pass order on:
+Streams and hosts each have a clock. It maps a stream to the id of that stream's newest task which is sure
+to be complete before whatever the clock's owner does next. Four things pass order on:
 
 - When a stream waits for a point, it takes in that point's clock.
-- When the host sees a point pass, it takes in that point's clock.
-- When the host issues a task, the task's stream takes in the host's clock.
+- When a host sees a point pass, it takes in that point's clock.
+- When a host issues a task, the task's stream takes in that host's clock.
+- When a host hands over to another, as through a queue, the second takes in the first's clock.
 
 A clock is replaced and never changed, so a point can share the clock that its stream had at that moment.
 """
@@ -15,7 +16,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeVar
 
 from npurt.core.tasks import Task
 
@@ -24,12 +25,13 @@ if TYPE_CHECKING:
     from npurt.core.task_queue import TaskQueue
 
 Clock: TypeAlias = Mapping["Stream", int]
+Actor = TypeVar("Actor")
 HANDLES_PER_DEVICE = 1 << 11
 
 
-def joined(clock: Clock, other: Clock) -> Clock:
+def joined(clock: Mapping[Actor, int], other: Mapping[Actor, int]) -> Mapping[Actor, int]:
     """The clock of something that comes after both."""
-    newer = {stream: id for stream, id in other.items() if id > clock.get(stream, 0)}
+    newer = {actor: id for actor, id in other.items() if id > clock.get(actor, 0)}
     return {**clock, **newer} if newer else clock
 
 

@@ -68,6 +68,7 @@ class TaskQueue:
     __slots__ = (
         "capacity",
         "depth",
+        "drained_through",
         "failure",
         "failure_seen",
         "free_at",
@@ -91,6 +92,8 @@ class TaskQueue:
         self.submit_ns = timing.submit if is_on else 0
         # When the worker will have submitted all that it has been given.
         self.free_at = 0
+        # The id up to which some host has waited for it to submit its tasks.
+        self.drained_through = 0
         # The first of these found its stream full, and the others are behind it.
         self.stalled: deque[Task] = deque()
         # Whether it has yet to be given a task. torch_npu waits for the first one to be submitted.

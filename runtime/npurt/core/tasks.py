@@ -32,15 +32,31 @@ class Task:
     memory mapped and the trace keeps the task. `op` and `site` stay.
     """
 
-    __slots__ = ("command", "end", "gate", "id", "issued", "op", "site", "start", "stream", "submitted")
+    __slots__ = (
+        "command",
+        "end",
+        "gate",
+        "id",
+        "issued",
+        "op",
+        "site",
+        "start",
+        "stream",
+        "submitted",
+        "thread",
+    )
 
-    def __init__(self, id: int, command: Command, stream: Stream, issued: int, gate: Gate | None) -> None:
+    def __init__(
+        self, id: int, command: Command, stream: Stream, thread: int, issued: int, gate: Gate | None
+    ) -> None:
         self.id = id
         self.command: Command | None = command
         self.op = command.op
         self.site = command.site
         self.stream = stream
         self.gate = gate
+        # The number of the host that issued it.
+        self.thread = thread
         self.issued = issued
         self.submitted = self.start = self.end = NOT_YET
 

@@ -16,6 +16,8 @@ from npurt.reporting.sites import Site
 RING_SIZE = 20_000
 _BATCH_SIZE = 512
 
+StepKind: TypeAlias = Literal["wait", "await", "work", "range"]
+
 
 class HostStep(NamedTuple):
     """A stretch of the host's time.
@@ -25,11 +27,12 @@ class HostStep(NamedTuple):
     work   the host did work of its own, such as a cast
     range  the program was inside a range that it named
 
-    `awaited` is the task whose completion ended a wait or an await.
+    `awaited` is the task whose completion ended a wait or an await. `thread` is the host's number.
     """
 
-    kind: Literal["wait", "await", "work", "range"]
+    kind: StepKind
     name: str
+    thread: int
     start: int
     end: int
     site: Site
@@ -132,8 +135,10 @@ class Trace:
 
     def add_sample(self, sample: MemorySample) -> None:
         newest = self._open_samples.get(sample.device)
-        if newest is not None and newest.time != sample.time:
+        if newest is not None and newest.time < sample.time:
             self._closed_samples.append(newest)
+        elif newest is not None and newest.time > sample.time:  # Another thread is further on in time.
+            sample = sample._replace(time=newest.time)
         self._open_samples[sample.device] = sample
 
     @property

@@ -40,7 +40,7 @@ class Memory:
         self._options = options
         self._calls = calls
         self._driver = driver
-        self._host = driver.schedule.host
+        self._this_thread = driver.schedule.hosts.this_thread
         self._checker = driver.checker
         self._trace = trace
         self._instruments = instruments
@@ -80,7 +80,7 @@ class Memory:
 
     def allocate(self, nbytes: int, device: int) -> Allocation:
         """Device memory from the pool of the device's current stream."""
-        stream = self._host.current_stream(device)
+        stream = self._this_thread.host.current_stream(device)
         allocator = self.allocators[device]
         site = here()
         with self._calls.lock:
@@ -176,7 +176,9 @@ class Memory:
         return self.pinned_allocator if allocation.device == HOST else self.allocators[allocation.device]
 
     def _sample(self, allocator: CachingAllocator) -> None:
-        sample = MemorySample(self._host.now, allocator.device, allocator.allocated, allocator.reserved)
+        sample = MemorySample(
+            self._this_thread.host.now, allocator.device, allocator.allocated, allocator.reserved
+        )
         self._trace.add_sample(sample)
 
     # Looking

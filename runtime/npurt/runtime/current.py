@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakSet
 
-from npurt.core import host
 from npurt.core.instruments import Instrument
 from npurt.reporting import sites
 from npurt.runtime.options import Options
@@ -97,6 +96,12 @@ def current_runtime() -> Runtime:
     return _open[-1]
 
 
+def runtimes_in_use() -> list[Runtime]:
+    """The open ones, and the default ones that have been started."""
+    defaults = (supervisor._default for supervisor in _supervisors)
+    return [*_open, *(runtime for runtime in defaults if runtime is not None)]
+
+
 def start_runtime(**given: Any) -> Runtime:
     """A new runtime, under the supervisor that is in charge."""
     return _supervisors[-1].start(**given)
@@ -111,7 +116,7 @@ def entered(runtime: Runtime) -> Iterator[None]:
     """Make a runtime the current one."""
     # Old values are set again, not reset by token: a fixture may leave in another context than it entered.
     outer = _entered.get()
-    outer_selection = host.selection.get()
+    outer_selection = runtime.host.selection()
     _entered.set(runtime)
     _open.append(runtime)
     try:
@@ -119,7 +124,7 @@ def entered(runtime: Runtime) -> Iterator[None]:
     finally:
         _open.remove(runtime)
         _entered.set(outer)
-        host.selection.set(outer_selection)
+        runtime.host.select(outer_selection)
 
 
 def current_defaults() -> dict[str, Any]:

@@ -10,6 +10,7 @@ from npurt.core.instruments import Instruments
 from npurt.core.trace import HostStep, Trace
 from npurt.memory.spaces import Allocation, Span
 from npurt.reporting.sites import here
+from npurt.runtime import turns
 from npurt.runtime.calls import Calls
 from npurt.scheduling.schedule import Schedule
 
@@ -19,7 +20,6 @@ class HostWork:
         self, calls: Calls, schedule: Schedule, checker: Checker, trace: Trace, instruments: Instruments
     ) -> None:
         self._lock = calls.lock
-        self._host = schedule.host
         self._schedule = schedule
         self._checker = checker
         self._trace = trace
@@ -34,21 +34,33 @@ class HostWork:
             for instrument in self._instruments.active:
                 instrument.host_accessed(span, write)
             self._schedule.host_touches(span, write)
-            access = HostAccess(self._host, span.region, write, name, here(), is_direct)
+            access = HostAccess(self._schedule.host, span.region, write, name, here(), is_direct)
             self._checker.check_host(access, span.allocation)
+            if turns.other_threads():
+                self._record(access, span.allocation)
+
+    def _record(self, access: HostAccess, allocation: Allocation) -> None:
+        """Keep the access for the tasks that other threads issue. See Note [Unseen hand-overs]."""
+        recorded = self._checker.threads_accesses.record(access, allocation)
+        try:
+            turns.let_others_run(self._lock, turns.Priority.ACCESS)
+        finally:
+            recorded.is_published = True
 
     def before_direct_free(self, allocation: Allocation, name: str) -> None:
         """Check a free that waits for nothing, after which the driver may give the memory to anyone."""
         with self._lock:
             access = HostAccess(
-                self._host, allocation.region, True, name, here(), is_direct=True, is_free=True
+                self._schedule.host, allocation.region, True, name, here(), is_direct=True, is_free=True
             )
             self._checker.check_host(access, allocation)
 
     def may_race(self, allocation: Allocation, write: bool) -> bool:
         """Whether a write (or a read) of some of the allocation could race with a task."""
+        if turns.other_threads():
+            return True  # One of them may yet issue such a task.
         with self._lock:
-            return self._checker.host_may_race(self._host, allocation, write)
+            return self._checker.host_may_race(self._schedule.host, allocation, write)
 
     def expose(self, allocation: Allocation, holder: object = None) -> None:
         """Note that pinned memory can be written past every hook, while `holder` lives or else for good."""
@@ -63,11 +75,13 @@ class HostWork:
     def spend(self, name: str, ns: int, nbytes: int = 0) -> None:
         """Spend time on work such as a cast on the host."""
         with self._lock:
-            start = self._host.now
-            self._host.now += ns
-            self._trace.add(HostStep("work", name, start, self._host.now, here(), nbytes))
+            host = self._schedule.host
+            start = host.now
+            host.now += ns
+            self._trace.add(HostStep("work", name, host.number, start, host.now, here(), nbytes))
 
     def annotate(self, name: str, start: int) -> None:
         """Mark the host's time from `start` until now as a range in the trace."""
         with self._lock:
-            self._trace.add(HostStep("range", name, start, self._host.now, here()))
+            host = self._schedule.host
+            self._trace.add(HostStep("range", name, host.number, start, host.now, here()))

@@ -23,7 +23,7 @@ class Issuer:
         self, calls: Calls, schedule: Schedule, checker: Checker, waits: Waits, instruments: Instruments
     ) -> None:
         self._calls = calls
-        self._host = schedule.host
+        self._this_thread = schedule.hosts.this_thread
         self._schedule = schedule
         self._executor = schedule.executor
         self._checker = checker
@@ -35,7 +35,7 @@ class Issuer:
 
         If that raises a finding, nothing has been queued.
         """
-        host = self._host
+        host = self._this_thread.host
         queue = stream.queue
         device = stream.device
         with self._calls.lock:
@@ -46,7 +46,9 @@ class Issuer:
             if stream.host_clock is not host.clock:
                 stream.follow(host.clock)
                 stream.host_clock = host.clock
-            task = Task(self._executor.last_id + 1, command, stream, host.now + queue.host_ns, gate)
+            task = Task(
+                self._executor.last_id + 1, command, stream, host.number, host.now + queue.host_ns, gate
+            )
             for instrument in self._instruments.active:
                 instrument.before_issue(task)
             self._checker.admit(task)

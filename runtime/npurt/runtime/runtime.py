@@ -10,7 +10,7 @@ from pathlib import Path
 
 from npurt.checking.checker import Checker
 from npurt.core.devices import Device, Devices
-from npurt.core.host import Host
+from npurt.core.host import Host, Hosts
 from npurt.core.instruments import Instruments
 from npurt.core.task_queue import queue_settings
 from npurt.core.trace import Trace
@@ -45,12 +45,12 @@ class Runtime:
         # The state
         self.instruments = instruments = Instruments()
         self.devices = Devices(options.devices, self.lock, self._start_device)
-        self.host = Host(self.devices, instruments)
+        self.hosts = Hosts(self.devices, instruments)
         self.trace = Trace(options.keep_trace, instruments)
         self.findings = Findings(
             options.on_finding, self._is_suppressed, lambda: self.host.now, self._announce
         )
-        self.checker = Checker(self.findings, instruments, self.host.ordered_through, options.data)
+        self.checker = Checker(self.findings, instruments, self.hosts, options.data)
 
         # What runs the tasks
         self.executor = Executor(self.devices, self.checker.checksums, self.trace, instruments)
@@ -65,6 +65,11 @@ class Runtime:
         self.host_work = HostWork(calls, self.schedule, self.checker, self.trace, instruments)
         driver = Driver(self.devices, self.schedule, self.checker, self.issuer, self.waits)
         self.memory: Memory = Memory(options, calls, driver, self.trace, instruments, self.report)
+
+    @property
+    def host(self) -> Host:
+        """The calling thread's."""
+        return self.hosts.this_thread.host
 
     @contextmanager
     def up_to_date(self) -> Iterator[None]:
@@ -101,7 +106,7 @@ class Runtime:
     def _make_schedule(self) -> Schedule:
         wanted = self.options.schedule
         if isinstance(wanted, str):
-            return SCHEDULES[wanted](self.executor, self.host, self.options.seed)
+            return SCHEDULES[wanted](self.executor, self.hosts, self.options.seed)
         return wanted(self)
 
     def _start_device(self, index: int) -> Device:

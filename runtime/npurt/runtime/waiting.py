@@ -8,14 +8,16 @@ from typing import NamedTuple
 from npurt.checking.checker import Checker
 from npurt.core import wait_causes
 from npurt.core.devices import Devices
+from npurt.core.host import Host
 from npurt.core.instruments import Instruments
 from npurt.core.streams import Point, Stream
 from npurt.core.task_queue import TaskQueue
 from npurt.core.tasks import Task
-from npurt.core.trace import HostStep, Trace
+from npurt.core.trace import HostStep, StepKind, Trace
 from npurt.core.wait_causes import WaitCause
 from npurt.reporting.findings import Findings
 from npurt.reporting.sites import Site, here
+from npurt.runtime import turns
 from npurt.runtime.calls import Calls
 from npurt.scheduling.schedule import Schedule
 from npurt.support.errors import TaskError
@@ -42,14 +44,21 @@ class Waits:
     ) -> None:
         self._calls = calls
         self._devices = devices
-        self._host = schedule.host
+        self._hosts = schedule.hosts
         self._schedule = schedule
         self._executor = schedule.executor
         self._checker = checker
         self._findings = findings
         self._trace = trace
         self._instruments = instruments
-        self._polling: _Polling | None = None
+        # By the number of the host.
+        self._polling: dict[int, _Polling] = {}
+        # Each stream's newest task when any thread last handed over to another.
+        self._ends_at_hand_over: dict[Stream, int] = {}
+
+    @property
+    def _host(self) -> Host:
+        return self._hosts.this_thread.host
 
     # Waits that order the work before the host's next step
 
@@ -83,7 +92,7 @@ class Waits:
     def _synchronize(self, stream: Stream, points: Sequence[Point], cause: WaitCause, start: int) -> None:
         awaited = self._wait_for_tasks([point.task for point in points]) if points else None
         self._host.now += stream.device.profile.timing.sync
-        self._trace.add(HostStep("wait", cause.name, start, self._host.now, here(), 0, awaited, cause))
+        self._trace_step("wait", cause.name, start, here(), awaited, cause)
         self._observe_completion(stream, points)
 
     def query_stream(self, stream: Stream) -> bool:
@@ -106,34 +115,61 @@ class Waits:
             return passed
 
     def _trace_poll(self, task: Task, passed: bool, start: int) -> None:
-        polling = self._polling
+        host = self._host
+        polling = self._polling.get(host.number)
         if polling is not None and (polling.task is not task or polling.last_id != self._executor.last_id):
             polling = None
         if passed:
-            self._host.now = max(self._host.now, task.end)
+            host.now = max(host.now, task.end)
             if polling is not None:
-                self._trace.add(HostStep("await", "query", polling.since, self._host.now, here(), 0, task))
-                self._polling = None
+                self._trace_step("await", "query", polling.since, here(), task)
+                del self._polling[host.number]
         elif polling is None:
-            self._polling = _Polling(task, self._executor.last_id, start)
+            self._polling[host.number] = _Polling(task, self._executor.last_id, start)
 
     def end_await(self, point: Point, start: int) -> None:
         """One trio task has waited for a point since `start`, while others could run, and the point has passed."""
         with self._calls.lock:
-            self._trace.add(HostStep("await", "wait", start, self._host.now, here(), 0, point.task))
+            self._trace_step("await", "wait", start, here(), point.task)
             self._observe_completion(point.task.stream, [point])
 
     def _observe_completion(self, stream: Stream, points: Iterable[Point]) -> None:
         """The host has seen these points pass, and hears of any failure on the stream's device."""
+        host = self._host
+        old_clock = host.clock
         for point in points:
             for instrument in self._instruments.active:
                 instrument.before_learning(point)
-            self._host.learn(point)
+            host.learn(point)
+        if host.clock is not old_clock:
+            self._publish(host)
         if stream.device.failure is not None:
             stream.device.failure_seen = True
         raise_known_failure(stream)
         self._checker.settle()
         self._findings.raise_pending()
+
+    def _publish(self, host: Host) -> None:
+        """See Note [Unseen hand-overs]."""
+        try:
+            if turns.other_threads() and (priority := self._priority_of_news(host)) is not None:
+                turns.let_others_run(self._calls.lock, priority)
+        finally:
+            self._hosts.publish(host)
+
+    def _priority_of_news(self, host: Host) -> turns.Priority | None:
+        """None if the host has learned nothing that other threads could not have been told already."""
+        published_through = self._hosts.published_through
+        news = [stream for stream, id in host.clock.items() if id > published_through(stream)]
+        if any(self._ends_at_hand_over.get(stream, 0) > published_through(stream) for stream in news):
+            return turns.Priority.WAIT_AFTER_HAND_OVER
+        return turns.Priority.WAIT if news else None
+
+    def note_hand_over(self) -> None:
+        """One thread hands over to another. This takes no lock, since the thread may hold any of its own."""
+        devices = list(self._devices.values())
+        streams = [stream for device in devices for stream in list(device.streams)]
+        self._ends_at_hand_over = {stream: stream.last.id for stream in streams if stream.last is not None}
 
     def _unseen_ends(self, streams: Iterable[Stream]) -> list[Point]:
         """The ends of the streams, unless the host has seen them pass already."""
@@ -185,7 +221,7 @@ class Waits:
 
     def _drain(self, stream: Stream) -> Task | None:
         raise_known_failure(stream)
-        self._host.note_drain(stream.queue, self._executor.last_id)
+        stream.queue.drained_through = self._executor.last_id
         return self._wait_for_queue(stream.queue, 0)
 
     def _drain_all(self) -> None:
@@ -200,7 +236,8 @@ class Waits:
         while len(queue.stalled) > count:
             awaited = queue.obstacle()
             self._schedule.force(awaited)
-        self._host.now = max(self._host.now, queue.time_with_at_most(count), awaited.end if awaited else 0)
+        host = self._host
+        host.now = max(host.now, queue.time_with_at_most(count), awaited.end if awaited else 0)
         return awaited
 
     def _wait_for_tasks(self, tasks: Sequence[Task]) -> Task | None:
@@ -215,7 +252,19 @@ class Waits:
 
     def _trace_wait_if_any(self, cause: WaitCause, site: Site, start: int, awaited: Task | None) -> None:
         if self._host.now > start:
-            self._trace.add(HostStep("wait", cause.name, start, self._host.now, site, 0, awaited, cause))
+            self._trace_step("wait", cause.name, start, site, awaited, cause)
+
+    def _trace_step(
+        self,
+        kind: StepKind,
+        name: str,
+        start: int,
+        site: Site,
+        awaited: Task | None,
+        cause: WaitCause | None = None,
+    ) -> None:
+        host = self._host
+        self._trace.add(HostStep(kind, name, host.number, start, host.now, site, 0, awaited, cause))
 
     # The end of a simulation
 
@@ -223,6 +272,7 @@ class Waits:
         """Complete the work that is left, for the findings which need that. Later work can still race with it."""
         with self._calls.lock:
             self._calls.begin()
+            self._host.now = max(self._host.now, self._hosts.latest)
             self.block_without_order(self._devices.last_tasks(), wait_causes.END_OF_SIMULATION)
             self._checker.settle()
 
@@ -232,6 +282,7 @@ class Waits:
             self.complete_without_order()
             for point in self._unseen_ends(self._devices.streams()):
                 self._host.learn(point)
+            self._hosts.publish(self._host)
             self._checker.settle(at_end=True)
             self._trace.flush()
             for stream in self._devices.streams():

@@ -9,7 +9,7 @@ from functools import cached_property
 from random import Random
 from typing import Any
 
-from npurt.core.host import Host
+from npurt.core.host import Host, Hosts
 from npurt.core.tasks import Gate, Task
 from npurt.memory.spaces import Span
 from npurt.scheduling.executor import Executor
@@ -27,14 +27,19 @@ class FalsePolls:
 class Schedule(ABC):
     """Makes every choice that hardware could make. It decides when tasks run, never what the host knows."""
 
-    def __init__(self, executor: Executor, host: Host, seed: int) -> None:
+    def __init__(self, executor: Executor, hosts: Hosts, seed: int) -> None:
         self.executor = executor
-        self.host = host
+        self.hosts = hosts
         self.seed = seed
         executor.on_head = self.reached_head
         self._false_polls: dict[Task, FalsePolls] = {}
         self._polls_to_keep = 0
         self._sleeps = 0
+
+    @property
+    def host(self) -> Host:
+        """The calling thread's."""
+        return self.hosts.this_thread.host
 
     @cached_property
     def random(self) -> Random:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from heapq import heappop, heappush
 from math import inf
 
-from npurt.core.host import Host
+from npurt.core.host import Hosts
 from npurt.core.tasks import NOT_YET, Gate, Task
 from npurt.scheduling.executor import Executor
 from npurt.scheduling.schedule import Schedule
@@ -19,8 +19,8 @@ _BATCH_NS = 200_000
 class Timed(Schedule):
     """Tasks run when the profile says. An engine serves them in the order in which they became ready."""
 
-    def __init__(self, executor: Executor, host: Host, seed: int) -> None:
-        super().__init__(executor, host, seed)
+    def __init__(self, executor: Executor, hosts: Hosts, seed: int) -> None:
+        super().__init__(executor, hosts, seed)
         # Each stream's first task: at the time when it may start or, once it has begun, when it ends.
         # The task's id settles ties.
         self._heap: list[tuple[int, int, Task]] = []
@@ -39,9 +39,9 @@ class Timed(Schedule):
             heappush(self._heap, (time, task.id, task))
 
     def issued(self, task: Task) -> None:
-        if self.host.now >= self._next_batch:
-            self._next_batch = self.host.now + _BATCH_NS
-            self._run(self.host.now)
+        if task.issued >= self._next_batch:
+            self._next_batch = task.issued + _BATCH_NS
+            self._run(task.issued)
 
     def catch_up(self) -> None:
         self._run(self.host.now)

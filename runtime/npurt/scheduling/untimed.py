@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from npurt.core.host import Host
+from npurt.core.host import Hosts
 from npurt.core.streams import Stream
 from npurt.core.tasks import Task
 from npurt.scheduling.executor import Executor
@@ -16,8 +16,8 @@ _CHANCE_OF_ANOTHER_TASK = 0.4
 
 
 class Untimed(Schedule):
-    def __init__(self, executor: Executor, host: Host, seed: int) -> None:
-        super().__init__(executor, host, seed)
+    def __init__(self, executor: Executor, hosts: Hosts, seed: int) -> None:
+        super().__init__(executor, hosts, seed)
         self._heads: dict[Stream, Task] = {}
         self._stream_polls: Counter[Stream] = Counter()
 

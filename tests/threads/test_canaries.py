@@ -1,0 +1,78 @@
+"""Each fails if Python or trio changes something that the following of threads relies on."""
+
+import subprocess
+import sys
+import textwrap
+
+
+def in_plain_python(source):
+    """npusim has patched this process already."""
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
+def test_the_other_primitives_are_made_of_threadings_locks():
+    made = in_plain_python("""
+        import threading
+        from concurrent.futures import Future
+        for name in ("Lock", "RLock"):
+            setattr(threading, name, lambda make=getattr(threading, name): print("lock") or make())
+        for make in (threading.Condition, threading.Event, threading.Semaphore, lambda: threading.Barrier(1), Future):
+            make()
+    """)
+    assert made == ["lock"] * 5
+
+
+def test_a_thread_runs_inside_bootstrap_inner_and_then_deletes_itself():
+    steps = in_plain_python("""
+        import threading
+        class Noting(threading.Thread):
+            def _bootstrap_inner(self):
+                print("bootstrap", threading.get_ident() != threading.main_thread().ident)
+                super()._bootstrap_inner()
+            def _delete(self):
+                print("delete", threading.get_ident() == self.ident)
+                super()._delete()
+        (thread := Noting(target=print, args=["run"])).start()
+        thread.join()
+        print("joined")
+    """)
+    assert steps == ["bootstrap", "True", "run", "delete", "True", "joined"]
+
+
+def test_every_way_into_a_queue_goes_through_put_and_get():
+    steps = in_plain_python("""
+        import queue
+        from concurrent.futures import ThreadPoolExecutor
+        queue.Queue.put = lambda *args, **options: print("put")
+        queue.Queue.get = lambda *args, **options: print("get")
+        items = queue.PriorityQueue()
+        items.put_nowait(1), items.get_nowait()
+        print(*sorted(name for name, value in vars(items).items() if getattr(value, "_lock", value) is items.mutex))
+        queue.SimpleQueue = lambda: print("simple")
+        ThreadPoolExecutor()
+    """)
+    assert steps == ["put", "get", "all_tasks_done", "mutex", "not_empty", "not_full", "simple"]
+
+
+def test_a_log_handler_makes_its_lock_in_create_lock():
+    steps = in_plain_python("""
+        import logging
+        logging.Handler.createLock = lambda handler: setattr(handler, "lock", "ours")
+        print(logging.StreamHandler().lock)
+    """)
+    assert steps == ["ours"]
+
+
+def test_to_thread_goes_through_the_thread_cache_and_back_through_the_token():
+    steps = in_plain_python("""
+        import trio
+        from trio._core._thread_cache import ThreadCache
+        def note(owner, name):
+            original = getattr(owner, name)
+            setattr(owner, name, lambda *args, **options: print(name) or original(*args, **options))
+        note(ThreadCache, "start_thread_soon"), note(trio.lowlevel.TrioToken, "run_sync_soon")
+        trio.run(trio.to_thread.run_sync, print, "work")
+    """)
+    assert steps == ["start_thread_soon", "work", "run_sync_soon"]
