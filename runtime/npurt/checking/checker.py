@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from npurt.checking.access_history import AccessHistory
 from npurt.checking.host_accesses import HostAccesses
 from npurt.checking.lives import FreedAccess, Histories, Life, Past
-from npurt.checking.pinned_checksums import PinnedChecksums
 from npurt.checking.potential_reuse import PotentialReuse
 from npurt.checking.races import HostAccess, Owner, Race, TaskAccess, report_race
 from npurt.core.host import Host, Hosts
@@ -27,7 +26,6 @@ class Checker:
     """A task is forgotten once any host's wait for it has returned: nothing later is sure to race with it."""
 
     def __init__(self, findings: Findings, instruments: Instruments, hosts: Hosts, has_data: bool) -> None:
-        self.checksums = PinnedChecksums(findings)
         self.threads_accesses = HostAccesses(findings)
         self.host_accesses = 0
         self._hosts = hosts
@@ -58,8 +56,6 @@ class Checker:
             life: Life = allocation.checker_state
             history = life.reads.get(stream) or self._history_for(life, stream, is_write=False)
             history.add(region, task, allocation.site)
-            if life.exposures:
-                self.checksums.watch(allocation, region, task)
         for allocation, region in command.writes:
             life = allocation.checker_state
             history = life.writes.get(stream) or self._history_for(life, stream, is_write=True)
@@ -156,8 +152,6 @@ class Checker:
             if self._report_newest(history, access.host.ordered_through(history.stream), access, allocation):
                 racing.add(history.stream)
         self._findings.raise_pending()
-        if access.write:
-            self.checksums.stop_watching(allocation, access.region)
 
     def host_may_race(self, host: Host, allocation: Allocation, write: bool) -> bool:
         """Whether it matters which of the allocation's bytes the host reads, or writes."""
@@ -171,27 +165,6 @@ class Checker:
             for history in life.histories()
             if (write or history.is_write) and history.last > host.ordered_through(history.stream)
         ]
-
-    def expose(self, allocation: Allocation) -> None:
-        """The program has got an array through which it can write pinned memory past every hook."""
-        if not self._has_data:
-            return
-        life: Life = allocation.checker_state
-        life.exposures += 1
-        for history in life.reads.values():
-            for entry in history:
-                if not entry.task.done:
-                    self.checksums.watch(allocation, entry.region, entry.task)
-
-    @staticmethod
-    def conceal(allocation: Allocation) -> None:
-        """Such an array has died."""
-        life: Life = allocation.checker_state
-        life.exposures = max(life.exposures - 1, 0)
-
-    @staticmethod
-    def is_exposed(allocation: Allocation) -> bool:
-        return bool(allocation.checker_state.exposures)
 
     # Allocations
 

@@ -55,7 +55,6 @@ class Life:
         "address",
         "allocated_after",
         "block_size",
-        "exposures",
         "frees_before",
         "host_accesses",
         "is_freed",
@@ -91,8 +90,6 @@ class Life:
         self.race_free_stream: Stream | None = None
         # For `host_accesses`, once a thread has touched it while there were others.
         self.host_accesses: deque[Any] | None = None
-        # How many arrays over these bytes the program holds, through which it could write unseen.
-        self.exposures = 0
         # The stream whose pool the block is from, and that stream's newest task at the allocation.
         self.pool_stream = pool_stream
         self.allocated_after: Task | None = None if pool_stream is None else pool_stream.last

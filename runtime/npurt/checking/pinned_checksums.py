@@ -28,6 +28,25 @@ class PinnedChecksums:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
         self.watched: dict[Allocation, dict[Region, _Watch]] = {}
+        # How many arrays over each allocation the program holds, through which it could write unseen.
+        self.exposures: dict[Allocation, int] = {}
+
+    def expose(self, allocation: Allocation) -> None:
+        self.exposures[allocation] = self.exposures.get(allocation, 0) + 1
+        for history in allocation.checker_state.reads.values():
+            for entry in history:
+                if not entry.task.done:
+                    self.watch(allocation, entry.region, entry.task)
+
+    def conceal(self, allocation: Allocation) -> None:
+        self.exposures[allocation] -= 1
+        if not self.exposures[allocation]:
+            del self.exposures[allocation]
+
+    def note_issue(self, task: Task, command: Command) -> None:
+        for allocation, region in command.reads:
+            if allocation in self.exposures:
+                self.watch(allocation, region, task)
 
     def watch(self, allocation: Allocation, region: Region, reader: Task) -> None:
         if isinstance(region.pattern, tuple) and region.start < region.end:

@@ -22,6 +22,7 @@ class HostWork:
         self._lock = calls.lock
         self._schedule = schedule
         self._checker = checker
+        self._checksums = schedule.executor.checksums
         self._trace = trace
         self._instruments = instruments
 
@@ -36,6 +37,8 @@ class HostWork:
             self._schedule.host_touches(span, write)
             access = HostAccess(self._schedule.host, span.region, write, name, here(), is_direct)
             self._checker.check_host(access, span.allocation)
+            if write:
+                self._checksums.stop_watching(span.allocation, span.region)
             if turns.other_threads():
                 self._record(access, span.allocation)
 
@@ -64,13 +67,15 @@ class HostWork:
 
     def expose(self, allocation: Allocation, holder: object = None) -> None:
         """Note that pinned memory can be written past every hook, while `holder` lives or else for good."""
+        if not allocation.mapping.space.has_bytes:
+            return
         with self._lock:
-            self._checker.expose(allocation)
+            self._checksums.expose(allocation)
         if holder is not None:
-            weakref.finalize(holder, Checker.conceal, allocation).atexit = False
+            weakref.finalize(holder, self._checksums.conceal, allocation).atexit = False
 
     def is_exposed(self, allocation: Allocation) -> bool:
-        return self._checker.is_exposed(allocation)
+        return allocation in self._checksums.exposures
 
     def spend(self, name: str, ns: int, nbytes: int = 0) -> None:
         """Spend time on work such as a cast on the host."""

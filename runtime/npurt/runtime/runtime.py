@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from npurt.checking.checker import Checker
+from npurt.checking.pinned_checksums import PinnedChecksums
 from npurt.core.devices import Device, Devices
 from npurt.core.host import Host, Hosts
 from npurt.core.instruments import Instruments
@@ -53,7 +54,7 @@ class Runtime:
         self.checker = Checker(self.findings, instruments, self.hosts, options.data)
 
         # What runs the tasks
-        self.executor = Executor(self.devices, self.checker.checksums, self.trace, instruments)
+        self.executor = Executor(self.devices, PinnedChecksums(self.findings), self.trace, instruments)
         self.schedule = self._make_schedule()
 
         # What a program calls

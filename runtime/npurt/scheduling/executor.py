@@ -28,7 +28,7 @@ class Executor:
         # The schedule sets this, to hear of each task that becomes the first on its stream.
         self.on_head: Callable[[Task], None] = lambda task: None
         self._devices = devices
-        self._checksums = checksums
+        self.checksums = checksums
         self._trace = trace
         self._instruments = instruments
 
@@ -77,8 +77,8 @@ class Executor:
         command = task.command
         if command is None:
             return
-        if self._checksums.watched:
-            self._checksums.before_run(task, command)
+        if self.checksums.watched:
+            self.checksums.before_run(task, command)
         if command.action is not None and task.stream.device.failure is None:
             self.running = task
             try:
@@ -87,8 +87,8 @@ class Executor:
                 self._fail(task, error)
             finally:
                 self.running = None
-        if self._checksums.watched:
-            self._checksums.after_run(command)
+        if self.checksums.watched:
+            self.checksums.after_run(command)
         task.command = None
 
     def nothing_can_run(self, goal: Task) -> DeadlockError:
