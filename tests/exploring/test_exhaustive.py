@@ -197,7 +197,7 @@ def test_when_blocks_come_free_is_varied_if_the_program_can_tell(look, expected)
     assert (found.schedules == 1) == (len(expected) == 1)
 
 
-def test_a_race_that_needs_a_block_to_come_free_is_found():
+def test_the_harm_of_a_race_that_needs_a_block_to_come_free_is_shown():
     def program():
         recorded, forgotten = npusim.Stream(), npusim.Stream()
         staging, kept = npusim.ones(64).pin_memory(), []
@@ -211,7 +211,11 @@ def test_a_race_that_needs_a_block_to_come_free_is_found():
         return kept[1].sum().item()
 
     found = npusim.explore(program)
-    assert results(found) == {56.0, 0.0} and not found.outcomes[0].findings and found.witnesses
+    assert (
+        results(found) == {56.0, 0.0}
+        and all(outcome.findings for outcome in found.outcomes)
+        and found.witnesses
+    )
 
 
 def test_a_correct_prefetcher_takes_one_schedule():

@@ -67,6 +67,10 @@ class Oracle:
             for touched, write in ((reads, False), (writes, True)):
                 self.accesses += (Access(task, stream, life, set(where), write) for life, where in touched)
 
+    def allocate_pinned(self, address, size):
+        """Pinned blocks of one size are a pool."""
+        return Life(address, size, None, list(self.freed[size]))
+
     def allocate(self, address, size, stream):
         for old in self.accesses:
             old.life.reused |= (
@@ -81,5 +85,5 @@ class Oracle:
         for old in self.accesses:
             if old.task & finished:
                 old.addresses = {at for at in old.addresses if not 0 <= at - life.address < life.size}
-            elif old.life is life and life.stream is not None:
-                self.freed[life.stream].append(old)
+            elif old.life is life:
+                self.freed[life.stream or life.size].append(old)

@@ -83,6 +83,7 @@ class RandomProgram:
             self.synchronize: 0.7,
             self.synchronize_device: 0.2,
             self.record_stream: 2,
+            self.kernel_on_pinned: 1,
             self.empty_cache: 0.3,
         }
         for place in (*self.devices, *self.devices, "pinned", "pageable"):
@@ -156,7 +157,7 @@ class RandomProgram:
                 self.random.choice((self.stream, *self.streams_of[place])),
             )
         elif place == "pinned":
-            life = Life(tensor.data_ptr(), 1 << (4 * count - 1).bit_length(), None)
+            life = self.oracle.allocate_pinned(tensor.data_ptr(), 1 << (4 * count - 1).bit_length())
         touched = [(life, set(range(life.address, life.address + 4 * count)))] if life else []
         self.stream = stream or self.stream
         self.prepare(stream, writes=touched)
@@ -178,6 +179,15 @@ class RandomProgram:
         self.prepare(self.stream, source.touched, target.touched)
         duration = self.random.choice((1e-6, 1e-4))
         npusim.launch(_mix, reads=[source.tensor.t()], writes=[target.tensor], duration=duration)
+        self.oracle.touch(self.stream, source.touched, target.touched)
+        _mix(source.model, target.model)
+
+    def kernel_on_pinned(self):
+        """Unlike a copy, it does not make the pinned allocator hold the block."""
+        source = self.window(["pinned"])
+        target = self.window([self.device])
+        self.prepare(self.stream, source.touched, target.touched)
+        npusim.launch(_mix, reads=[source.tensor], writes=[target.tensor])
         self.oracle.touch(self.stream, source.touched, target.touched)
         _mix(source.model, target.model)
 

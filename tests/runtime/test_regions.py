@@ -4,6 +4,7 @@ import random
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from npurt.checking.access_history import AccessHistory
 from npurt.memory import regions
@@ -59,7 +60,47 @@ def test_a_history_finds_the_newest_conflict_however_much_it_has_dropped():
             probe, probed = random_region(rng, span)
             ordered = rng.randrange(id)
             expected = max((old for old, held in history if old > ordered and held & probed), default=None)
-            assert max((entry.task.id for entry in kept.conflicts(probe, ordered)), default=None) == expected
+            assert next((entry.task.id for entry in kept.search(probe, ordered).found()), None) == expected
+
+
+def test_a_search_uses_the_indices_that_became_known_after_it_was_made():
+    rng = random.Random(4)
+    kept, history, searches, unsettled = AccessHistory(None, True, False, lambda stream: 0), [], [], []
+
+    def indexed():
+        footprint, (region, held) = regions.Indexed(regions.dense(900, 9000)), random_region(rng, 8000)
+        unsettled.append((footprint, region))
+        return footprint.region(), held
+
+    for id in range(1, 700):
+        region, held = indexed()
+        add(kept, region, id)
+        history.append((id, held))
+        (probe, probed), ordered = indexed(), rng.randrange(id)
+        expected = max((old for old, held in history if old > ordered and held & probed), default=None)
+        searches.append((kept.search(probe, ordered), expected))
+        any(searches[-1][0].found())
+        while len(unsettled) > (rng.randrange(100) if id < 699 else 0):
+            footprint, exact = unsettled.pop(0)
+            footprint.settle(exact)
+    assert {expected is None for _, expected in searches} == {True, False}
+    for search, expected in searches:
+        assert next((entry.task.id for entry in search.found()), None) == expected
+
+
+@pytest.mark.parametrize("shape", ["scattered rows", "growing prefix"])
+def test_a_search_among_overlapping_bounds_makes_few_comparisons(shape, monkeypatch):
+    kept, compared, overlaps = AccessHistory(None, True, False, lambda stream: 0), [], regions.overlaps
+    monkeypatch.setattr(regions, "overlaps", lambda a, b: compared.append(None) or overlaps(a, b))
+    for id in range(1, 2000):
+        if shape == "scattered rows":
+            old, new = (regions.scattered(np.array([at, 10**6 - at]), 4) for at in (8 * id, 8 * id + 4))
+        else:
+            old, new = regions.strided(0, 4 * id, [2], [10**5]), regions.strided(4 * id, 4, [2], [10**5])
+        add(kept, old, id)
+        compared.clear()
+        assert not any(kept.search(new, 0).found())
+        assert len(compared) <= 32
 
 
 def test_a_history_stays_bounded_when_the_host_never_waits():

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import islice
 from math import gcd
 from typing import NamedTuple
 
 import numpy as np
 
+from npurt.checking.access_tree import AccessTree, Entry, Search
 from npurt.core.streams import Stream
 from npurt.core.tasks import Task
 from npurt.memory import regions
@@ -18,17 +19,11 @@ from npurt.reporting.sites import Site
 
 # A history of up to this many regions is searched without an index.
 _SCAN_UP_TO = 8
+# If the index leaves more regions than this to look at, a tree is used instead.
+_TREE_FROM = 32
 # The length at which a history is first compacted, and that from which compacting looks for covered regions.
 _FIRST_LIMIT = 64
 _SWEEP_FROM = 256
-
-
-class Entry(NamedTuple):
-    """An access by a task. `allocated_at` is the line that allocated the memory which it touched."""
-
-    region: Region
-    task: Task
-    allocated_at: Site
 
 
 class AccessHistory:
@@ -42,6 +37,7 @@ class AccessHistory:
         "_forgotten_through",
         "_index",
         "_limit",
+        "_tree",
         "is_past",
         "is_write",
         "last",
@@ -59,6 +55,7 @@ class AccessHistory:
         self._accesses: dict[Region, tuple[Task, Site]] = {}
         self._limit = _FIRST_LIMIT
         self._index: _Index | None = None
+        self._tree: AccessTree | None = None
 
     def __iter__(self) -> Iterator[Entry]:
         return (Entry(region, task, site) for region, (task, site) in self._accesses.items())
@@ -72,6 +69,10 @@ class AccessHistory:
     def add(self, region: Region, task: Task, allocated_at: Site) -> None:
         self._accesses[region] = task, allocated_at
         self.last = task.id
+        if self._tree is not None:
+            self._tree.add(Entry(region, task, allocated_at))
+            if self._tree.size > 2 * self._limit:  # It is full of accesses that have been replaced.
+                self._tree = None
         if len(self._accesses) > self._limit:
             self._compact()
 
@@ -83,18 +84,21 @@ class AccessHistory:
         if len(self._accesses) > self._limit:
             self._compact()
 
-    def conflicts(self, region: Region, ordered_through: int) -> list[Entry]:
-        """The accesses that share a byte with `region` and are newer than the id `ordered_through`, newest first."""
-        found = []
-        for other in self._near(region):
-            task, allocated_at = self._accesses[other]
-            if task.id > ordered_through and regions.overlaps(region, other):
-                found.append(Entry(other, task, allocated_at))
-        return sorted(found, key=_task_id, reverse=True)
+    def search(self, region: Region, ordered_through: int) -> Search:
+        """For the accesses that share a byte with `region` and are newer than the id `ordered_through`."""
+        if self._tree is None:
+            near = self._near(region)
+            # A tree cannot take in other histories, as a past one must.
+            if len(near) <= _TREE_FROM or self.is_past:
+                return Search(region, ordered_through, (), self._oldest_first(near))
+            self._tree = AccessTree(self._oldest_first(self._accesses))
+        return self._tree.search(region, ordered_through)
 
     def erase(self, erased: Region, is_finished: Callable[[Task], bool]) -> None:
         """Forget what the finished tasks did to a dense region."""
-        finished = [entry for entry in self.conflicts(erased, 0) if is_finished(entry.task)]
+        self._tree = None
+        search = Search(erased, 0, (), self._oldest_first(self._near(erased)))
+        finished = [entry for entry in search.found() if is_finished(entry.task)]
         for entry in finished:
             del self._accesses[entry.region]
             self._index = None
@@ -112,8 +116,11 @@ class AccessHistory:
             kept = _uncovered(sorted(kept, key=_task_id, reverse=True))
         if len(kept) < len(self._accesses):
             self._accesses = {entry.region: (entry.task, entry.allocated_at) for entry in kept}
-            self._index = None
+            self._index = self._tree = None
         self._limit = max(_FIRST_LIMIT, 2 * len(kept))
+
+    def _oldest_first(self, some: Collection[Region]) -> list[Entry]:
+        return sorted((Entry(region, *self._accesses[region]) for region in some), key=_task_id)
 
     def _has_newer(self, region: Region, task: Task) -> bool:
         if region not in self._accesses:
@@ -121,7 +128,7 @@ class AccessHistory:
         other, _ = self._accesses[region]
         return other.id > task.id
 
-    def _near(self, region: Region) -> Iterable[Region]:
+    def _near(self, region: Region) -> Collection[Region]:
         if len(self._accesses) <= _SCAN_UP_TO:
             return self._accesses
         if self._index is None:

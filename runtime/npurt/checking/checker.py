@@ -5,9 +5,11 @@ docs/architecture.md explains the method.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from npurt.checking.access_history import AccessHistory
+from npurt.checking.access_tree import Search
 from npurt.checking.host_accesses import HostAccesses
 from npurt.checking.lives import FreedAccess, Histories, Life, Past
 from npurt.checking.potential_reuse import PotentialReuse
@@ -20,6 +22,29 @@ from npurt.memory import regions
 from npurt.memory.regions import Region
 from npurt.memory.spaces import Allocation, Mapping
 from npurt.reporting.findings import Findings
+
+
+class _Inquiry(NamedTuple):
+    """One access against one history. `published_through` is as it was at the access's issue."""
+
+    access: TaskAccess | HostAccess
+    allocation: Allocation
+    history: AccessHistory
+    search: Search
+    published_through: int
+
+    def races(self) -> Iterator[Race]:
+        """Newest first."""
+        history = self.history
+        is_free = isinstance(self.access, HostAccess) and self.access.is_free
+        owner = Owner.EARLIER_ALLOCATION if history.is_past or is_free else Owner.SAME_ALLOCATION
+        for entry in self.search.found():
+            is_published = entry.task.id <= self.published_through
+            if is_published and history.is_past:
+                return  # The allocator hands a block from one thread to another, which is order.
+            yield Race(
+                TaskAccess.of(entry, history.is_write), self.access, self.allocation, owner, is_published
+            )
 
 
 class Checker:
@@ -36,6 +61,7 @@ class Checker:
         self._reuse = PotentialReuse(hosts.published_through)
         # Conflicts that hang on the indices of tasks that have yet to run.
         self._suspected: list[Race] = []
+        self._waiting_for_indices: list[_Inquiry] = []
 
     # Accesses by tasks
 
@@ -83,7 +109,7 @@ class Checker:
             if history.stream is stream or history.last <= ordered:
                 continue
             if history.is_past and (
-                history.stream in racing or not history.conflicts(allocation.region, ordered)
+                history.stream in racing or not any(history.search(allocation.region, ordered).found())
             ):
                 continue
             is_race_free = False
@@ -93,43 +119,63 @@ class Checker:
                 racing.add(history.stream)
         for candidate in self._reuse.unordered_candidates(life, stream):
             is_race_free = False
-            earlier = TaskAccess.of(candidate.entry, candidate.is_write)
-            if access.write and earlier.task.stream not in racing and not self._is_published(earlier.task):
-                report_race(self._findings, Race(earlier, access, allocation, Owner.POOL))
+            self._report_candidate(candidate, access, allocation, racing)
         if life.host_accesses:
             is_race_free = False
             self.threads_accesses.check(self._hosts.this_thread.host, access, allocation)
         life.race_free_stream = stream if is_race_free else None
 
-    def _is_published(self, task: Task) -> bool:
-        return task.id <= self._hosts.published_through(task.stream)
+    def _report_candidate(
+        self,
+        candidate: FreedAccess,
+        access: TaskAccess | HostAccess,
+        allocation: Allocation,
+        racing: set[Stream],
+    ) -> None:
+        earlier = TaskAccess.of(candidate.entry, candidate.is_write)
+        stream = earlier.task.stream
+        if access.write and stream not in racing and earlier.task.id > self._forgotten_through(stream):
+            report_race(self._findings, Race(earlier, access, allocation, Owner.POOL))
 
     def _report_newest(
         self, history: AccessHistory, ordered: int, access: TaskAccess | HostAccess, allocation: Allocation
     ) -> bool:
         """Report the newest access in a history that races with this one, since a wait for it covers the others."""
-        conflicts = history.conflicts(access.region, ordered)
-        if conflicts and isinstance(access, TaskAccess):
+        search = history.search(access.region, ordered)
+        if not any(search.found()):
+            return False
+        if isinstance(access, TaskAccess):
             for instrument in self._instruments.active:
                 instrument.conflict_met(access.task)
-        is_free = isinstance(access, HostAccess) and access.is_free
-        owner = Owner.EARLIER_ALLOCATION if history.is_past or is_free else Owner.SAME_ALLOCATION
-        for entry in conflicts:
-            is_published = self._is_published(entry.task)
-            if is_published and history.is_past:
-                break  # The allocator hands a block from one thread to another, which is order.
-            race = Race(TaskAccess.of(entry, history.is_write), access, allocation, owner, is_published)
+        inquiry = _Inquiry(access, allocation, history, search, self._hosts.published_through(history.stream))
+        if self._has_data and regions.is_unsettled(access.region):
+            self._waiting_for_indices.append(inquiry)
+            return False
+        return self._judge(inquiry, at_issue=True)
+
+    def _judge(self, inquiry: _Inquiry, at_issue: bool) -> bool:
+        """Whether a race was certain. Those that hang on indices are left as suspected, or are advice without data."""
+        for race in inquiry.races():
             if not race.is_unsettled():
-                report_race(self._findings, race)
+                report_race(self._findings, race, at_issue=at_issue)
                 return True
             if self._has_data:
                 self._suspected.append(race)
-            else:
-                report_race(self._findings, race, certain=False)
+                continue
+            report_race(self._findings, race, certain=False)
+            if regions.is_unsettled(race.later.region):
+                break  # No older one could be certain either.
         return False
 
     def settle(self, at_end: bool = False) -> None:
         """Judge the suspected conflicts whose indices are known by now. At the end, the rest become advice."""
+        inquiries = self._waiting_for_indices
+        self._waiting_for_indices = []
+        for inquiry in inquiries:
+            if regions.is_unsettled(inquiry.access.region) and not at_end:
+                self._waiting_for_indices.append(inquiry)
+            else:
+                self._judge(inquiry, at_issue=False)
         races = self._suspected
         self._suspected = []
         for race in races:
@@ -151,10 +197,14 @@ class Checker:
                 continue
             if self._report_newest(history, access.host.ordered_through(history.stream), access, allocation):
                 racing.add(history.stream)
+        for candidate in self._reuse.candidates_for_host(allocation.checker_state, access.host):
+            self._report_candidate(candidate, access, allocation, racing)
         self._findings.raise_pending()
 
     def host_may_race(self, host: Host, allocation: Allocation, write: bool) -> bool:
         """Whether it matters which of the allocation's bytes the host reads, or writes."""
+        if write and self._reuse.candidates_for_host(allocation.checker_state, host):
+            return True
         return bool(self._unordered_for(host, allocation, write))
 
     @staticmethod
@@ -175,6 +225,12 @@ class Checker:
             self._reuse.allocated(life, allocation.block)
             if not life.past.has_other_streams and not life.other_streams_candidates:
                 life.race_free_stream = pool_stream
+
+    def allocated_pinned(self, allocation: Allocation, is_cached: bool) -> None:
+        """`is_cached` says that the pinned allocator will keep its block for reuse."""
+        life = allocation.checker_state = Life(allocation, None)
+        if is_cached:
+            self._reuse.allocated_pinned(life, allocation.block.size, allocation.nbytes)
 
     def freed(self, allocation: Allocation, held_until: Sequence[Point]) -> None:
         """Hand an allocation's accesses on to its memory, where the next allocation will meet them.
@@ -200,7 +256,7 @@ class Checker:
         forgotten = self._forgotten_through(stream)
         if history.last <= forgotten:
             return
-        if life.pool_stream is not None and stream is not life.pool_stream:
+        if life.pool is not None and stream is not life.pool_stream:
             life.past.has_other_streams = True
             self._reuse.note_other_stream(FreedAccess(history.newest(), history.is_write, life))
         older = past.get(stream)

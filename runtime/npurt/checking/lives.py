@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from npurt.checking.access_history import AccessHistory, Entry
+from npurt.checking.access_history import AccessHistory
+from npurt.checking.access_tree import Entry
 from npurt.core.streams import Stream
 from npurt.core.tasks import Task
 from npurt.memory.spaces import Allocation, Mapping
@@ -72,8 +73,7 @@ class Life:
         "writes",
     )
 
-    # The rest is for `potential_reuse`, which explains it. Only a device allocator's blocks have it.
-    pool: object
+    # The rest is for `potential_reuse`, which explains it. Only the allocators' blocks have it.
     block_size: int
     rounded_size: int
     frees_before: int
@@ -90,7 +90,8 @@ class Life:
         self.race_free_stream: Stream | None = None
         # For `host_accesses`, once a thread has touched it while there were others.
         self.host_accesses: deque[Any] | None = None
-        # The stream whose pool the block is from, and that stream's newest task at the allocation.
+        # The pool that the block is from, the stream of a device's pool, and its newest task at the allocation.
+        self.pool: object = None
         self.pool_stream = pool_stream
         self.allocated_after: Task | None = None if pool_stream is None else pool_stream.last
         # The accesses to freed blocks that it could have been given.
@@ -101,6 +102,7 @@ class Life:
         """Its accesses have been handed on to `past`, where any later ones go too."""
         self.is_freed = True
         self.race_free_stream = None
+        self.other_streams_candidates = ()
         self.reads = {}
         self.writes = {}
 

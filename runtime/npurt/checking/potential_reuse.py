@@ -7,6 +7,8 @@ that was freed to the same pool before the allocation, and is large enough to ha
 - Another stream's access counts wherever the block has gone since.
 - An access by the pool's own stream counts until some of its block is handed out again. Nearly every free
   leaves such an access, and from then on it is the new owner of those bytes that can race with it.
+
+For pinned memory a pool is a size class, which belongs to no stream, and the write may be the host's.
 """
 
 from __future__ import annotations
@@ -18,6 +20,7 @@ from operator import attrgetter
 
 from npurt.allocator.blocks import Block
 from npurt.checking.lives import FreedAccess, Life
+from npurt.core.host import Host
 from npurt.core.streams import Stream
 
 _address = attrgetter("address")
@@ -39,14 +42,22 @@ class PotentialReuse:
         life.frees_before = self._frees
         life.is_reused = False
         self._mark_reused(self._unused[pool], life.address, life.address + life.block_size)
-        if pool in self._by_other_streams:
-            accesses = self._unforgotten(pool)
+        self._find_other_streams_candidates(life)
+
+    def allocated_pinned(self, life: Life, block_size: int, nbytes: int) -> None:
+        life.pool = (block_size - 1).bit_length()
+        life.block_size = block_size
+        life.rounded_size = nbytes
+        self._find_other_streams_candidates(life)
+
+    def _find_other_streams_candidates(self, life: Life) -> None:
+        if life.pool in self._by_other_streams:
+            accesses = self._unforgotten(life.pool)
             life.other_streams_candidates = [each for each in accesses if _could_hold(each.life, life)]
 
     def freed(self, life: Life, pool_stream: Stream) -> None:
         """Call this once the life's histories hold only what could still race."""
         self._frees = life.number_of_free = self._frees + 1
-        life.other_streams_candidates = ()
         life.own_stream_candidates = None
         life.last_histories = life.reads.get(pool_stream), life.writes.get(pool_stream)
         if any(life.last_histories):
@@ -71,6 +82,13 @@ class PotentialReuse:
             task = access.entry.task
             if task.stream is not stream and task.id > stream.ordered_through(task.stream):
                 yield access
+
+    @staticmethod
+    def candidates_for_host(life: Life, host: Host) -> list[FreedAccess]:
+        """The accesses that a write to a pinned allocation by the host would race with."""
+        if life.pool_stream is not None:
+            return []
+        return [access for access in life.other_streams_candidates if not host.has_seen(access.entry.task)]
 
     def _own_stream_candidate(self, life: Life, stream: Stream) -> list[FreedAccess]:
         """The newest one, since a wait for that covers the others."""

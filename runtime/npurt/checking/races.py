@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import NamedTuple
 
-from npurt.checking.access_history import Entry
+from npurt.checking.access_tree import Entry
 from npurt.checking.lives import Life
 from npurt.core.host import Host
 from npurt.core.streams import Stream

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from math import prod
 from types import SimpleNamespace
 from typing import NamedTuple, TypeAlias
 
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 Offsets: TypeAlias = NDArray[np.int64]
 # (stride, count) pairs by rising stride, the first with stride 1. No pairs at all means every byte.
 Grid: TypeAlias = tuple[tuple[int, int], ...]
+
+_MOST_LISTED_RANGES = 1 << 16
 
 
 class Region(NamedTuple):
@@ -129,6 +132,8 @@ def overlaps(a: Region, b: Region) -> bool:
         return _grids_meet(a_grid, b_grid, b.start - a.start)
     a_starts, a_ends = runs(a)
     b_starts, b_ends = runs(b)
+    if len(a_starts) < len(b_starts):  # The search below takes a step for each range of `b`.
+        a_starts, a_ends, b_starts, b_ends = b_starts, b_ends, a_starts, a_ends
     return bool((np.searchsorted(a_ends, b_starts, "right") < np.searchsorted(a_starts, b_ends)).any())
 
 
@@ -165,6 +170,20 @@ def runs(region: Region) -> tuple[Offsets, Offsets]:
     for stride, count in outer:
         starts = np.add.outer(np.arange(count) * stride, starts).ravel()
     return runs(scattered(starts, width))
+
+
+def cover(parts: Sequence[Region]) -> Region:
+    """The bytes of all the regions. A grid with too many ranges to list counts as all of its bounds."""
+    ranges = [runs(Region(part.start, part.end) if _is_large_grid(part) else part) for part in parts]
+    starts = np.concatenate([each for each, _ in ranges])
+    ends = np.concatenate([each for _, each in ranges])
+    order = starts.argsort(kind="stable")
+    return _from_runs(starts[order], np.maximum.accumulate(ends[order]))
+
+
+def _is_large_grid(region: Region) -> bool:
+    grid = region.pattern
+    return isinstance(grid, tuple) and prod(count for _, count in grid[1:]) > _MOST_LISTED_RANGES
 
 
 def without(region: Region, low: int, high: int) -> Region | None:

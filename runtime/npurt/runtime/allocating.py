@@ -99,7 +99,8 @@ class Memory:
             self._before_allocation(HOST, nbytes)
             block = self.pinned_allocator.allocate(nbytes, site)
             allocation = Allocation(block.extent, block.address, nbytes, site, block)
-            self._checker.allocated(allocation)
+            is_cached = block.size <= self.pinned_allocator.config.pinned_max_cached
+            self._checker.allocated_pinned(allocation, is_cached)
         return allocation
 
     def _before_allocation(self, device: int, nbytes: int) -> None:
