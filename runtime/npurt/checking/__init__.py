@@ -3,6 +3,8 @@
 checker           judges each access as it is issued
 lives             what is remembered of each allocation, and of the memory that it leaves behind
 access_history    one stream's reads or writes, kept bounded and searchable by address
+access_tree       the search where addresses do not help
+host_accesses     the threads' own accesses to pinned memory
 potential_reuse   races with freed blocks that an allocation could have been given
 pinned_checksums  writes to pinned memory that no hook saw
 races             the kind of a conflict, and its words
