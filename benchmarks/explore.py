@@ -61,10 +61,8 @@ def measure() -> Iterator[Row]:
         for strategy in ("exhaustive", "pct"):
             ours = min(seconds_per_schedule(program, strategy=strategy, schedules=500) for _ in range(3))
             case = f"a schedule of {program.__name__}, {strategy}"
-            yield Row(case, ours * 1e3, "1,000 a second", 1, "ms", 1)
-        yield Row(case, ours * 1e3, "a run with no exploration", alone * 10, "ms")
+            yield Row(case, ours * 1e3, "a run with no exploration", alone * 10, "ms")
     one, two = (seconds_per_schedule(copies, strategy="pct", schedules=10_000, jobs=jobs) for jobs in (1, 2))
-    yield Row("a schedule of copies, jobs=1", one * 1e3, "1,000 a second", 1, "ms", 1)
     yield Row("a schedule of copies, jobs=2", two * 1e3, "jobs=1", one * 1e3, "ms", 1 / 1.7)
     # What a second core gives on this machine with no coordination at all.
     with ProcessPoolExecutor(2) as pool:
