@@ -3,8 +3,10 @@
 import asyncio
 import random
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -292,3 +294,40 @@ def test_data_parallel_under_a_side_stream(sim, earlier_nodes):
             optimizer.step()
             optimizer.zero_grad()
     assert errors(sim) == []
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda _, tensor: tensor * 2)
+    backward = staticmethod(lambda _, gradient: gradient * 2)
+
+
+def test_a_kept_graph_keeps_the_stream_of_its_accumulator(sim):
+    home, side = torch.cuda.current_stream(), torch.cuda.Stream()
+    uses = torch.sin, Doubled.apply, lambda weight: weight.t() * 2, lambda weight: torch.cat([weight, weight])
+    for use, (earlier, later), is_kept in product(uses, [(home, side), (side, home)], [True, False]):
+        weight, seen = ones(2, 2, requires_grad=True), []
+        weight.register_post_accumulate_grad_hook(
+            lambda _, seen=seen: seen.append(torch.cuda.current_stream())
+        )
+        torch.cuda.synchronize()
+        with torch.cuda.stream(earlier):
+            graphs = [use(weight)]
+        if not is_kept:
+            graphs.clear()
+        with torch.cuda.stream(later):
+            (weight * 3).sum().backward()
+            assert weight.grad.tolist() == [[3, 3], [3, 3]]
+        assert seen == [earlier if is_kept else later]
+        torch.cuda.synchronize()
+
+
+def test_a_kept_accumulator_on_another_stream_is_warned_of_unless_that_is_turned_off(sim):
+    weight, side = ones(4, requires_grad=True), torch.cuda.Stream()
+    kept = weight.sin()
+    torch.cuda.synchronize()
+    for is_on in (False, True):
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(is_on)
+        with warnings.catch_warnings(record=True, action="always") as caught, torch.cuda.stream(side):
+            weight.cos().sum().backward()
+        assert sum("AccumulateGrad node's stream" in str(each.message) for each in caught) == is_on
+    assert kept.grad_fn is not None

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from npusim.torch._autograd import forward_streams
+from npusim.torch._autograd import accumulators, forward_streams
 from npusim.torch._backend import interrupts, storage
 from npusim.torch._compat import private
 
@@ -79,7 +79,7 @@ def _allocation(tensor: torch.Tensor) -> Allocation | None:
 
 
 def _find_runs(runtime: Runtime, history: History, roots: list[Node]) -> dict[Node, Run]:
-    """When each node was made. A leaf's accumulator was made with its first user."""
+    """When each node was made. A leaf's accumulator was made with its first user, in this graph or another."""
     runs: dict[Node, Run] = {}
     leaves: dict[Node, Run] = {}
     unvisited = [(root, forward_streams.starting_now(runtime)) for root in roots]
@@ -93,7 +93,9 @@ def _find_runs(runtime: Runtime, history: History, roots: list[Node]) -> dict[No
         else:
             run = runs[node] = history.run_of(number)
             unvisited += [(consumer, run) for consumer, _ in node.next_functions]
-    return runs | leaves
+    for node, users_run in leaves.items():
+        runs[node] = min(users_run, accumulators.first_use(runtime, node) or users_run)
+    return runs
 
 
 class _Sum(NamedTuple):
@@ -193,6 +195,8 @@ class StreamedPass:
         producer = self._stream or runtime.host.current_stream(device)
         point = None
         if producer is not incoming.stream:
+            if private.node_number(consumer) == _LEAF_NUMBER:
+                accumulators.warn_of_mismatch()
             point = runtime.issuer.record(producer)
             if (allocation := _allocation(gradient)) is not None and runtime.memory.owns(allocation):
                 runtime.memory.record_stream(allocation, incoming.stream)

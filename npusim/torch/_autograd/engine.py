@@ -23,7 +23,7 @@ from typing import Any
 import torch
 
 from npurt import current_runtime
-from npusim.torch._autograd import backward_streams, forward_streams
+from npusim.torch._autograd import accumulators, backward_streams, forward_streams
 from npusim.torch._autograd.backward_streams import innermost
 from npusim.torch._backend import interrupts
 from npusim.torch._backend.interrupts import under_noexcept
@@ -63,6 +63,9 @@ class DeviceGuard(private.DeviceGuard):  # type: ignore[misc]
 
 class Engine:
     """Stands in for PyTorch's engine, and runs each pass on the calling thread."""
+
+    def __init__(self) -> None:
+        interrupts.before_launch.append(accumulators.note_uses)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(private.engine, name)
