@@ -109,7 +109,7 @@ def test_a_forked_child_takes_sigterm_as_it_would_under_python(run):
     assert run(source).stdout == "SIG_DFL\n"
 
 
-@pytest.mark.parametrize("crash", ["os._exit(9)", "os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize("crash", ["os.abort()", "os.kill(os.getpid(), 9)"])
 def test_a_crash_leaves_the_errors_named_and_the_old_files_whole(run, tmp_path, crash):
     (tmp_path / "out.json").write_text("good")
     result = run(f"{RACE}import os; {crash}", "--json", "out.json", env=os.environ | {"TMPDIR": tmp_path})

@@ -243,6 +243,23 @@ PATCHES = (
         canary="test_a_spawned_child_unpickles_its_preparation_data_before_the_script",
     ),
     Patch(
+        targets=("os.putenv", "os.unsetenv"),
+        reason="Two variables lead a Python child to npusim. They must stay in the environment that children "
+        "inherit, whatever the program does to os.environ.",
+        canary="test_os_environ_looks_up_putenv_and_unsetenv_at_each_change",
+    ),
+    Patch(
+        targets=("subprocess.Popen._execute_child", *_in("os", "posix_spawn posix_spawnp system")),
+        reason="A child that is given an environment of its own needs those variables too, and a command that "
+        "keeps its Python from loading npusim must be named in the report.",
+        canary="test_popen_starts_every_child_through_one_method",
+    ),
+    Patch(
+        targets=_in("os", "_exit execv execve"),
+        reason="They end the program with no exit handler, so its report must be given first.",
+        canary="test_the_exec_family_and_multiprocessing_end_in_three_functions",
+    ),
+    Patch(
         targets=("_signal.signal", "_signal.getsignal"),
         reason="A handler that raises inside the simulator or the autograd engine would break it, so handlers "
         "are put off until it is safe.",

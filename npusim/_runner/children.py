@@ -1,62 +1,98 @@
-"""Carry the findings of a program's child processes into its own report."""
+"""The first process's side of the mailbox. See Note [Child processes]."""
+
+from __future__ import annotations
 
 import os
 import pickle
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from pathlib import Path
 
-from npurt import Finding, Instrument, Runtime, Supervisor
+import npurt
+from npusim._runner import commands, launching, stragglers
+from npusim._runner.mailbox import Mailbox
+from npusim._runner.sending import Greeting, Settings
+from npusim.report.finished import Finished
 
 
-@dataclass(frozen=True)
-class Mailbox(Instrument):
-    """A file to which children add each finding at once, since a pool's workers are ended without notice."""
+class Children:
+    """All the processes that are started from now until `close`, at any depth."""
 
-    path: str
-    parent: int
-
-    def subscribe(self, runtime: Runtime) -> None:
-        """Send the findings that a simulation makes in any process but the parent."""
-        runtime.instruments.add(self)
-
-    def finding_made(self, finding: Finding) -> None:
-        if os.getpid() != self.parent:
-            with suppress(FileNotFoundError):  # The child has outlived the run.
-                descriptor = os.open(self.path, os.O_WRONLY | os.O_APPEND)
-                os.write(descriptor, pickle.dumps(finding))
-                os.close(descriptor)
-
-    def deliver(self, supervisor: Supervisor) -> None:
-        """Add what has arrived to the parent's findings, with no link to its trace."""
-        with open(self.path, "rb") as file:
-            while file.peek():
-                finding = pickle.load(file)
-                key = finding.kind, tuple(finding.sites)
-                describe = partial(
-                    replace, finding, message=f"in a child process, {finding.message}", tasks=()
-                )
-                supervisor.default_runtime().findings.add(key, describe)
+    def __init__(self, settings: Settings) -> None:
+        self.mailbox = mailbox = Mailbox(os.path.abspath(tempfile.mkdtemp(prefix="npusim-")))
+        self._owner = os.getpid()
+        package = Path(__file__).absolute().parents[1]
+        os.symlink(package / "cli" / "startup.py", mailbox.path("sitecustomize.py"))
+        homes = Path(sys.prefix), package.parent, Path(npurt.__file__).absolute().parents[1]
+        Path(mailbox.path("homes")).write_bytes(b"\0".join(map(os.fsencode, homes)))
+        settings.save(mailbox)
+        self._outer_folder = launching.lead_children_to(mailbox.folder)
 
     def close(self) -> None:
-        if os.getpid() == self.parent:
-            with suppress(FileNotFoundError):
-                os.unlink(self.path)
+        if os.getpid() == self._owner:
+            launching.lead_children_to(self._outer_folder)
+            shutil.rmtree(self.mailbox.folder, ignore_errors=True)
 
+    def wait(self) -> None:
+        """Give those that the program has left running some time to end."""
+        if os.path.isdir(self.mailbox.folder):
+            stragglers.wait(self.mailbox)
 
-#: Where a child that is started now sends its findings, if anything gathers them.
-mailboxes: list[Mailbox] = []
+    def reports(self) -> list[Finished]:
+        """Their simulations, child by child, and then the children that were not checked."""
+        try:
+            # First, since a child that ends meanwhile must be in one of the two.
+            running = {note.pid: note.words for note in stragglers.running_pythons(self.mailbox)}
+            found = []
+            for number, name in enumerate(self.mailbox.names("messages"), 1):
+                is_running = int(name.rpartition("-")[2]) in running
+                found += self._read(name, number, is_running)
+            unchecked = [
+                *self._out_of_reach(),
+                *(("which was still running", words) for words in running.values()),
+            ]
+        except OSError as error:
+            return [
+                Finished("any child", unchecked=f"since {self.mailbox.folder} is lost ({error.strerror})")
+            ]
+        return found + [
+            Finished(f"`{commands.shown(words)}`", unchecked=reason) for reason, words in unchecked
+        ]
 
+    def _read(self, name: str, number: int, is_running: bool) -> list[Finished]:
+        simulations: list[Finished] = []
+        # What no simulation accounts for: the child was killed, or went on after it had sent them.
+        rest = Finished(f"child {number}", was_killed=not is_running)
+        with open(self.mailbox.path(name), "rb") as file:
+            try:
+                greeting: Greeting = pickle.load(file)
+                rest.process += f" ({greeting.command})"
+                while file.peek():
+                    message = pickle.load(file)
+                    if isinstance(message, list):
+                        simulations = message
+                        rest = Finished(rest.process)
+                    else:
+                        rest.findings.append(message)
+            except Exception:  # Unpickling can raise anything.
+                rest.unchecked = "whose report is cut short"
+        for part in (*simulations, rest):
+            part.process = rest.process
+            part.findings = [
+                replace(each, message=f"in a child process, {each.message}") for each in part.findings
+            ]
+        return [*simulations, rest]
 
-@contextmanager
-def gathering() -> Iterator[Mailbox]:
-    descriptor, path = tempfile.mkstemp(prefix="npusim-")
-    os.close(descriptor)
-    mailboxes.append(mailbox := Mailbox(path, os.getpid()))
-    try:
-        yield mailbox
-    finally:
-        mailboxes.pop()
-        mailbox.close()
+    def _out_of_reach(self) -> Iterator[tuple[str, list[str]]]:
+        """The reason and the command of each Python that ran without npusim."""
+        for _, (reason, *words), _ in self.mailbox.notes("unchecked"):
+            yield reason, words
+        doubted = list(self.mailbox.notes("doubted"))
+        reached = [note.words[1:] for note in self.mailbox.notes("python")] if doubted else []
+        for _, (reason, *words), _ in doubted:
+            # The doubted command may go on with words for the shell, such as a redirection.
+            if not any(arguments and arguments == words[1 : 1 + len(arguments)] for arguments in reached):
+                yield reason, words

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import os
 import runpy
@@ -35,7 +36,7 @@ class Program:
     def check(self) -> None:
         """Raise ConfigError if there is nothing to run. None of the user's code runs."""
         if self.is_module:
-            with self._as_main():
+            with self.as_main():
                 if (
                     not self.target
                     or self.target.startswith(".")
@@ -50,22 +51,26 @@ class Program:
     def execute(self) -> None:
         """Run it as `__main__`, and wait for the threads that it started. Its exceptions pass through."""
         before = set(threading.enumerate())
-        with self._as_main() as main:
+        with self.as_main() as main:
             try:
-                if self.is_module:
-                    runpy.run_module(self.target, run_name="__main__", alter_sys=True)
-                elif not self.target.endswith(".py") or os.path.isdir(self.target):
-                    runpy.run_path(os.path.abspath(self.target), run_name="__main__")
-                else:
-                    main.__file__ = os.path.abspath(self.target)
-                    exec(_compiled(main.__file__, Path(main.__file__).read_bytes()), vars(main))
+                self.execute_in(main)
             except SystemExit:
                 _wait_for_threads(before)
                 raise
             _wait_for_threads(before)
 
+    def execute_in(self, main: ModuleType) -> None:
+        """Run its code and no more. `main` comes from `as_main`."""
+        if self.is_module:
+            runpy.run_module(self.target, run_name="__main__", alter_sys=True)
+        elif not self.target.endswith(".py") or os.path.isdir(self.target):
+            runpy.run_path(os.path.abspath(self.target), run_name="__main__")
+        else:
+            main.__file__ = os.path.abspath(self.target)
+            exec(_compiled(main.__file__, Path(main.__file__).read_bytes()), vars(main))
+
     @contextmanager
-    def _as_main(self) -> Iterator[ModuleType]:
+    def as_main(self) -> Iterator[ModuleType]:
         saved = sys.argv, sys.path[:], sys.modules["__main__"]
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main)["__builtins__"] = builtins
@@ -81,6 +86,16 @@ class Program:
 def _compiled(path: str, source: bytes) -> CodeType:
     """Exploration runs one script thousands of times, and compiling a small one takes as long as running it."""
     return compile(source, path, "exec", dont_inherit=True)
+
+
+def end_threads() -> None:
+    """The interpreter's first step at exit: end the executors, and wait for the threads. It is taken only once."""
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def run_exit_handlers() -> None:
+    """The interpreter's second step. One of the handlers joins the children of `multiprocessing`."""
+    atexit._run_exitfuncs()
 
 
 def exit_status(error: BaseException) -> int:

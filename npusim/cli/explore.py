@@ -14,8 +14,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from npurt import ConfigError, Options
 from npusim._runner.program import INTERRUPTED
+from npusim._runner.supervision import FOUND_ERRORS
 from npusim._support.files import replacing
-from npusim.cli.options import FOUND_ERRORS, PROGRAM_SETTINGS, OutputFile, program_options, read_program
+from npusim.cli.options import PROGRAM_SETTINGS, OutputFile, program_options, read_program
 from npusim.exploring import MAX_JOBS
 from npusim.exploring._processes.cluster import dask_executor
 from npusim.exploring._processes.workers import dispatching

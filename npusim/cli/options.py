@@ -13,7 +13,6 @@ from npusim._runner.program import Program
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-FOUND_ERRORS = 3
 # Whatever follows the script is the script's.
 PROGRAM_SETTINGS = {"allow_interspersed_args": False}
 

@@ -1,33 +1,32 @@
 """`npusim run`: run a program on simulated devices and report what it did."""
 
 import os
+import posix
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TextIO, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
 import npusim.torch
-from npurt import (
-    SCHEDULES,
-    ConfigError,
-    DeadlockError,
-    OnFinding,
-    RaceError,
-    Runtime,
-    Supervisor,
-    TaskError,
-    current_runtime,
+from npurt import SCHEDULES, ConfigError, Finding, Instrument, OnFinding, Options
+from npusim._runner.children import Children
+from npusim._runner.program import (
+    INTERRUPTED,
+    Program,
+    end_threads,
+    exit_status,
+    print_error,
+    run_exit_handlers,
 )
-from npusim import report
-from npusim._runner import children
-from npusim._runner.program import INTERRUPTED, Program, exit_status, print_error
-from npusim._simulation.simulation import Simulation
-from npusim.cli.options import FOUND_ERRORS, PROGRAM_SETTINGS, OutputFile, program_options, read_program
-from npusim.cli.signals import TERMINATED, Notices, before_termination
+from npusim._runner.sending import Settings
+from npusim._runner.supervision import FOUND_ERRORS, Supervision
+from npusim.cli.options import PROGRAM_SETTINGS, OutputFile, program_options, read_program
+from npusim.cli.outputs import Outputs
+from npusim.cli.signals import TERMINATED, Termination
 
 if TYPE_CHECKING:
     from npusim.exploring.replaying import ScriptReplay
@@ -61,60 +60,114 @@ def command(
     """
     program, spelling, defaults = read_program(**options)
     replay = None if token is None else _replay_of(token, spelling, defaults)
-    runs: list[report.Observed] = []
-    streams = sys.stdout, sys.stderr
-    notices = Notices()
-
-    def on_start(runtime: Runtime) -> None:
-        runs.append(report.Observed(Simulation.of(runtime)))
-        runtime.instruments.add(notices)
-        mailbox.subscribe(runtime)
-
-    supervisor = Supervisor(
-        on_start,
-        forced_schedule=None if replay is None else replay.controlled.schedule_for,
-        keep_trace=bool(trace or html),
-        memory_history=bool(snapshot),
-        **defaults,
+    defaults |= {"keep_trace": bool(trace or html), "memory_history": bool(snapshot)}
+    Options.checked(**{name: value for name, value in defaults.items() if value is not None})
+    run = _Run(
+        Settings(defaults, spelling, for_trace=bool(trace), for_page=bool(html)),
+        Outputs(program.target, json, trace, html, snapshot),
+        replay,
     )
-
-    def conclude(own_status: int) -> int:
-        sys.stdout, sys.stderr = streams
-        flushed = _flush(sys.stdout, "standard output")
-        mailbox.deliver(supervisor)
-        found_errors = any(map(_has_errors, supervisor.runtimes))
-        status = FOUND_ERRORS if found_errors else own_status
-        with suppress(OSError):  # The files are still wanted, even if standard error is full.
-            report.print_summary(runs, own_status)
-        outputs: list[tuple[Path | None, Callable[[Path], None]]] = [
-            (json, lambda path: report.write_json(path, runs, status)),
-            (trace, lambda path: report.write_trace(path, runs)),
-            (html, lambda path: report.write_html(path, runs, program.target)),
-            (snapshot, lambda path: _write_snapshot(path, supervisor)),
-        ]
-        written = [_write(path, writer) for path, writer in outputs if path is not None]
-        _flush(sys.stderr, "standard error")
-        return status or int(not (flushed and all(written)))
-
-    with children.gathering() as mailbox, supervisor:
+    try:
         npusim.torch.install_on_import(spelling)
-        if replay is not None:
-            replay.start()
-        with before_termination(lambda: conclude(TERMINATED), mailbox.close):
-            status = _run(program, supervisor)
-        mismatch = None
-        if replay is not None and status != INTERRUPTED:
-            mismatch = replay.end()
-        # From here on an exception is safe, and it removes the draft of a file.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
-        status = conclude(status)
-    if mismatch is not None:
-        raise ConfigError(mismatch)
+        status = run.conclude(run.execute(program))
+    finally:
+        run.children.close()
+    if run.mismatch is not None:
+        raise ConfigError(run.mismatch)
     return status
 
 
-def _has_errors(runtime: Runtime) -> bool:
-    return any(finding.severity == "error" for finding in Simulation.of(runtime).findings)
+class _Run:
+    """A program and its children, from its start until the report has been given."""
+
+    def __init__(self, settings: Settings, outputs: Outputs, replay: "ScriptReplay | None") -> None:
+        #: What to tell the user if the program did not match its replay token.
+        self.mismatch: str | None = None
+        self._replay = replay
+        forced_schedule = None if replay is None else replay.controlled.schedule_for
+        self._outputs = outputs
+        #: The run's status, once the report has been given.
+        self._status: int | None = None
+        self._streams = sys.stdout, sys.stderr
+        self.children = Children(settings)
+        self._supervision = Supervision(settings, self.children.mailbox, self.conclude, forced_schedule)
+        self._termination = Termination(self._on_sigterm, self._supervision.is_in_a_call)
+
+    def execute(self, program: Program) -> int:
+        """Run the program and its exit handlers, complete the work that it left, and return its own status."""
+        if self._replay is not None:
+            self._replay.start()
+        with program.as_main() as main:
+            status = _status_of(lambda: program.execute_in(main))
+            failures = [_status_of(end_threads)]
+            if self._replay is not None and status != INTERRUPTED and not self._supervision.is_child:
+                # Exploration ran no exit handlers, so the token's schedule ends here.
+                failures.append(self._supervision.complete_work())
+                self.mismatch = self._replay.end()
+            failures.append(_status_of(run_exit_handlers))
+        status = status or max(failures)
+        if self._supervision.is_child:  # The program forked, and the report is its parent's to give.
+            failure = self._supervision.end_child()
+            sys.exit(status or failure)
+        sys.stdout, sys.stderr = self._streams
+        if status == INTERRUPTED:
+            return status
+        failure = self._supervision.complete_work()
+        return status or failure
+
+    def conclude(self, own_status: int) -> int:
+        """Give the report, unless that has been done, and return the run's status."""
+        if own_status not in (INTERRUPTED, TERMINATED) and self._status is None:
+            try:
+                self.children.wait()
+            except KeyboardInterrupt:
+                own_status = INTERRUPTED
+        return self._report(own_status)
+
+    def _report(self, own_status: int) -> int:
+        with self._termination.put_off():
+            if self._status is not None:
+                return self._status or own_status
+            sys.stdout, sys.stderr = self._streams
+            simulations = self._supervision.simulations
+            simulations.take_back_all()
+            runs = [*simulations.runs(), *self.children.reports()]
+            self.children.close()
+            self._status = self._outputs.write(runs, simulations.last_used(), own_status)
+            if self._status != FOUND_ERRORS:
+                self._supervision.add_instrument(_LateErrors())
+            if (
+                self._supervision.has_found_errors
+            ):  # A daemon thread may have raced while the files were written.
+                self._status = FOUND_ERRORS
+        return self._status
+
+    def _on_sigterm(self) -> None:
+        if self._supervision.successor is not None:
+            os.kill(self._supervision.successor, signal.SIGTERM)
+        self._report(TERMINATED)
+
+
+def _status_of(step: Callable[[], None]) -> int:
+    """Take a step of the program, and treat its exception as `python` would."""
+    try:
+        step()
+    except BaseException as error:
+        npusim.torch.explain(error)
+        print_error(error)
+        return exit_status(error)
+    return 0
+
+
+class _LateErrors(Instrument):
+    """A destructor or a daemon thread can race after the report. Its notice is written, and the status must tell."""
+
+    def finding_made(self, finding: Finding) -> None:
+        if finding.severity == "error" and not finding.suppressed:
+            with suppress(Exception):
+                print(f"error: {finding}", file=sys.stderr, flush=True)
+                sys.stdout.flush()
+            posix._exit(FOUND_ERRORS)
 
 
 def _replay_of(token: str, spelling: str | None, defaults: dict[str, Any]) -> "ScriptReplay":
@@ -124,67 +177,3 @@ def _replay_of(token: str, spelling: str | None, defaults: dict[str, Any]) -> "S
         raise ConfigError("--replay gives the schedule, so it cannot be used with --schedule")
     restart_with_fixed_hashes(token)
     return ScriptReplay(token, spelling)
-
-
-def _run(program: Program, supervisor: Supervisor) -> int:
-    """Run the program, complete the work that it left, and return the program's own status."""
-    status = 0
-    process = os.getpid()
-    streams = sys.stdout, sys.stderr
-    try:
-        program.execute()
-    except BaseException as error:
-        npusim.torch.explain(error)
-        print_error(error)
-        status = exit_status(error)
-    if os.getpid() != process:
-        sys.exit(status)  # The program forked, and the report is its parent's to give.
-    sys.stdout, sys.stderr = streams
-    if status == INTERRUPTED:
-        return status
-    for runtime in supervisor.runtimes:
-        try:
-            runtime.waits.finish()
-        except (RaceError, TaskError, DeadlockError, KeyboardInterrupt) as error:
-            print_error(error)
-            status = status or exit_status(error)
-    return status
-
-
-def _flush(stream: TextIO | None, name: str) -> bool:
-    """False if some of what was printed is lost."""
-    if stream is None or stream.closed:
-        return True
-    try:
-        stream.flush()
-    except RuntimeError:  # A signal's handler got here from inside a write.
-        return False
-    except OSError as error:
-        _complain(name, error)
-        with suppress(OSError):
-            stream.close()  # Or Python would try again at exit, and replace the status.
-        return False
-    return True
-
-
-def _write_snapshot(path: Path, supervisor: Supervisor) -> None:
-    from npusim._simulation.snapshot import write_snapshot
-
-    used = [runtime for runtime in supervisor.runtimes if runtime.devices]
-    if len(used) > 1:
-        click.echo(f"npusim: the snapshot is of the last of {len(used)} simulations", err=True)
-    write_snapshot(used[-1] if used else current_runtime(), path)
-
-
-def _write(path: Path, writer: Callable[[Path], None]) -> bool:
-    try:
-        writer(path)
-    except OSError as error:
-        _complain(path, error)
-        return False
-    return True
-
-
-def _complain(target: object, error: OSError) -> None:
-    with suppress(OSError):
-        click.echo(f"npusim: cannot write {target}: {error.strerror or error}", err=True)

@@ -1,60 +1,84 @@
-"""What keeps a run's findings from being lost when its process is killed or crashes."""
+"""What keeps a run's report from being lost to SIGTERM."""
 
+import _thread
 import os
 import signal
+import sys
+import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-
-from npurt import Finding, Instrument
-from npusim.report.wording import printable
+from contextlib import contextmanager
 
 TERMINATED = 128 + signal.SIGTERM
+# How long a call into a simulation may go on after the signal. A long one is nearly always inside some kernel.
+_PATIENCE_SECONDS = 2
 
 
-class Notices(Instrument):
-    """Names each error on standard error as soon as it is found, since no report follows a crash."""
+class Termination:
+    """On SIGTERM, take the last step and then die of the signal. The program sees no exception that it could catch.
 
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-        self._descriptor = -1
-        with suppress(OSError):
-            self._descriptor = os.dup(2)  # The program may redirect its own.
+    Python runs a handler between any two bytecodes. While `is_in_a_call` is true, a simulation may be half-way
+    through a change, so the step waits for that call to end.
+    """
 
-    def finding_made(self, finding: Finding) -> None:
-        if finding.severity != "error" or finding.suppressed:
+    def __init__(self, last_step: Callable[[], object], is_in_a_call: Callable[[], bool]) -> None:
+        self._last_step = last_step
+        self._is_in_a_call = is_in_a_call
+        self._process = os.getpid()
+        self._arrival: float | None = None
+        self._is_put_off = False
+        self._one_at_a_time = threading.RLock()
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._handle)
+            # A pool ends its workers with SIGTERM, and one that is blocked in C would never run a handler.
+            os.register_at_fork(after_in_child=self._stand_down)
+
+    @contextmanager
+    def put_off(self) -> Iterator[None]:
+        """A signal that comes during the block takes effect after it. One thread at a time is in the block."""
+        with self._one_at_a_time:
+            was_put_off = self._is_put_off
+            self._is_put_off = True
+            try:
+                yield
+            finally:
+                self._is_put_off = was_put_off
+        if self._arrival is not None and not was_put_off:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def _handle(self, number: int, frame: object) -> None:
+        is_first = self._arrival is None
+        if self._arrival is None:
+            self._arrival = time.monotonic()
+        if self._is_put_off:
             return
-        lines = dict.fromkeys(f"{site.file}:{site.line}" for site in finding.sites if not site.is_allocation)
-        text = printable(f"npusim: found {finding.kind} at {' and '.join(lines)}\n")
-        if text not in self._given:
-            self._given.add(text)
-            with suppress(OSError):
-                os.write(self._descriptor, text.encode(errors="backslashreplace"))
+        if not self._is_in_a_call() or time.monotonic() >= self._arrival + _PATIENCE_SECONDS:
+            self._terminate()
+        elif is_first:
+            sys.setprofile(self._terminate_after_call)
+            # A bare thread: starting a `threading.Timer` takes locks, which a signal handler must not.
+            _thread.start_new_thread(_send_again, ())
 
+    def _terminate_after_call(self, *event: object) -> None:
+        """Python calls this whenever a function starts or ends."""
+        if not self._is_in_a_call():
+            self._terminate()
 
-@contextmanager
-def before_termination(*last_steps: Callable[[], object]) -> Iterator[None]:
-    """On SIGTERM, take these steps and then die of it. The program sees no exception that it could catch."""
-    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        yield
-        return
-
-    def terminate(number: int, frame: object) -> None:
-        stand_down()
+    def _terminate(self) -> None:
+        self._is_put_off = True
+        sys.setprofile(None)
         try:
-            for step in last_steps if os.getpid() == process else ():
-                step()
+            if os.getpid() == self._process:
+                self._last_step()
         finally:
-            os.kill(os.getpid(), number)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
 
-    def stand_down() -> None:
-        if signal.getsignal(signal.SIGTERM) is terminate:
+    def _stand_down(self) -> None:
+        if signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    process = os.getpid()
-    signal.signal(signal.SIGTERM, terminate)
-    # A pool ends its workers with SIGTERM, and one that is blocked in C would never run a handler.
-    os.register_at_fork(after_in_child=stand_down)
-    try:
-        yield
-    finally:
-        stand_down()
+
+def _send_again() -> None:
+    time.sleep(_PATIENCE_SECONDS)
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)

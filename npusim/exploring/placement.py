@@ -21,6 +21,10 @@ from npusim.exploring.dependence import spans_of
 
 # No request makes the allocator reserve more than this on top of its own size.
 _ROUNDING = 22 << 20
+# Requests up to this size share segments of 2 MiB. That leaves room for a platform's padding.
+_SMALL_REQUEST = 1 << 19
+# The most that one of them keeps reserved: in an expandable segment it may lie across two pages.
+_SMALL_HOLD = 4 << 20
 
 
 class PlacementWatch(Instrument):
@@ -35,8 +39,16 @@ class PlacementWatch(Instrument):
         self._allocated_before = {allocation for mapping in mappings for allocation in mapping.live.values()}
         self._written: dict[Allocation, list[Region]] = {}
         self._pools_checked: set[tuple[Allocation, Stream]] = set()
-        # For each device, the most bytes that could be reserved if no block were ever used again.
-        self._demand = {index: heap.used for index, heap in heaps.items()}
+        self._reserved_before = {index: heap.used for index, heap in heaps.items()}
+        # For each device: the most bytes that could be reserved if no block were ever used again, and the
+        # largest request or segment so far.
+        self._demand = dict(self._reserved_before)
+        self._largest = {
+            index: max((mapping.size for mapping in heap.space.mappings.values()), default=0)
+            for index, heap in heaps.items()
+        }
+        # For each device, the most that any request could have needed once the cache was emptied.
+        self._need: dict[int, int] = {}
         runtime.instruments.add(self)
         self._check_pinned_segments()
 
@@ -46,10 +58,17 @@ class PlacementWatch(Instrument):
         return self._noticed or any(map(self._could_run_out, self._runtime.devices))
 
     def _could_run_out(self, device: int) -> bool:
-        heap = self._runtime.memory.heap(device)
-        limit = min(heap.capacity, self._runtime.memory.allocator(device).limit)
+        """An allocator that lacks room waits for its freed blocks, empties its cache, and tries again."""
+        memory = self._runtime.memory
+        heap = memory.heap(device)
+        allocator = memory.allocator(device)
+        limit = min(heap.capacity, allocator.limit)
         # Twice the demand, since the allocation that was under way at the start is not part of it.
-        return 2 * self._demand.get(device, 0) + heap.used > limit
+        if 2 * self._demand.get(device, 0) + heap.used <= limit:
+            return False
+        if allocator.config.reject_over_limit or allocator.stats.retries:
+            return True
+        return 2 * self._need.get(device, 0) + heap.used > limit
 
     def placement_observed(self) -> None:
         if not self._program_has_ended:
@@ -111,6 +130,17 @@ class PlacementWatch(Instrument):
             self._check_pinned_segments()
         else:
             self._demand[device] = self._demand.get(device, 0) + nbytes + _ROUNDING
+            self._largest[device] = max(self._largest.get(device, 0), nbytes)
+            self._need[device] = max(self._need.get(device, 0), self._most_held(device, nbytes))
+
+    def _most_held(self, device: int, request: int) -> int:
+        """What an emptied cache could hold with this request: at worst, a whole segment for each live tensor."""
+        sizes = [request]
+        for mapping in self._runtime.memory.heap(device).space.mappings.values():
+            sizes += (each.nbytes for each in mapping.live.values() if each not in self._allocated_before)
+        largest_segment = self._largest[device] + _ROUNDING
+        new = sum(_SMALL_HOLD if size <= _SMALL_REQUEST else max(size, largest_segment) for size in sizes)
+        return self._reserved_before.get(device, 0) + new
 
 
 def _add_merged(regions: list[Region], new: Region) -> None:

@@ -1,24 +1,29 @@
 """A Chrome trace in the conventions of PyTorch's profiler, for Perfetto and HolisticTraceAnalysis.
 
 The latter matches names literally, so calls have CUDA's names under every profile. It also takes zero for
-"none", so streams are numbered from 1. Simulations follow one another in time.
+"none", so streams are numbered from 1. A process's simulations follow one another in time. Each child
+process starts at time 0, on rows of its own.
 """
 
 from __future__ import annotations
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple, TypeAlias
 
 from npurt import COMPUTE, NO_ENGINE, RECORD, HostStep, Site, Stream, Task, sites
 from npusim._support.files import replacing
+from npusim.report.finished import Run, TracePart, is_simulation, process_of, totals
 from npusim.report.observed import Observed
 from npusim.report.wording import queue_labels, stream_label
 
 Event: TypeAlias = dict[str, Any]
 HOST_PROCESS = 1000
+# The numbers of a child's host and devices are its parent's, plus a multiple of this.
+_CHILD_STEP = 10_000
 # HolisticTraceAnalysis keeps event numbers in the narrowest type that holds the correlations. With small
 # correlations they overflow it, which pandas 3 refuses.
 _CORRELATION_BASE = 1_000_000
@@ -31,15 +36,16 @@ class Track(NamedTuple):
     thread: int
 
 
-def write_trace(path: str | os.PathLike[str], runs: Sequence[Observed]) -> None:
-    devices = {index: run.runtime.profile.device for run in runs for index in run.runtime.devices}
+def write_trace(path: str | os.PathLike[str], runs: Sequence[Run]) -> None:
+    runs = list(filter(is_simulation, runs))
+    devices = {index: device for run in runs for index, device in _devices(run).items()}
     header = {
         "schemaVersion": 1,
         "distributedInfo": {"rank": 0},
         "displayTimeUnit": "ms",
         "deviceProperties": [
-            {"id": index, "name": device.name, "totalGlobalMem": device.memory}
-            for index, device in sorted(devices.items())
+            {"id": index, "name": name, "totalGlobalMem": memory}
+            for index, (name, memory) in sorted(devices.items())
         ],
     }
     events = _Exporter().events(runs)
@@ -50,6 +56,18 @@ def write_trace(path: str | os.PathLike[str], runs: Sequence[Observed]) -> None:
             file.write((separator + json.dumps(batch)[1:-1]).encode())
             separator = ",\n"
         file.write(b"\n]}\n")
+
+
+def trace_part(run: Observed) -> TracePart:
+    return _Exporter().part(run)
+
+
+def _devices(run: Run) -> dict[int, tuple[str, int]]:
+    if isinstance(run, Observed):
+        device = run.runtime.profile.device
+        return dict.fromkeys(run.runtime.devices, (device.name, device.memory))
+    assert run.trace is not None
+    return run.trace.devices
 
 
 class _Exporter:
@@ -63,19 +81,60 @@ class _Exporter:
         self._ids_used = _CORRELATION_BASE
         self._streams: dict[Stream, Track] = {}
 
-    def events(self, runs: Sequence[Observed]) -> Iterator[Event]:
+    def part(self, run: Observed) -> TracePart:
+        events = list(self._simulation(run))
+        tracks = {track.thread: key for key, track in self._tracks.items()}
+        return TracePart(events, tracks, _devices(run), self._origin, self._ids_used - _CORRELATION_BASE)
+
+    def events(self, runs: Sequence[Run]) -> Iterator[Event]:
+        """This process's simulations must come first, and each child's must be together."""
+        processes = [""]
         for number, run in enumerate(runs, 1):
+            if process_of(run) != processes[-1]:
+                processes.append(process_of(run))
+                self._origin = 0
+            offset = (len(processes) - 1) * _CHILD_STEP
             if len(runs) > 1:
-                track = self._track(HOST_PROCESS, "simulations")
-                yield self._slice(
-                    "user_annotation", f"simulation {number}", track, 0, run.runtime.host.now, {}
-                )
-            yield from self._simulation(run)
+                track = self._track(offset + HOST_PROCESS, "simulations")
+                yield self._slice("user_annotation", f"simulation {number}", track, 0, totals(run).now, {})
+            if isinstance(run, Observed):
+                yield from self._simulation(run)
+            else:
+                assert run.trace is not None
+                yield from self._renumbered(run.trace, offset)
         for process in {process for process, _ in self._tracks}:
-            name = "host" if process == HOST_PROCESS else f"device {process}"
-            yield from _naming("process", Track(process, 0), name, -1 if process == HOST_PROCESS else process)
+            child, index = divmod(process, _CHILD_STEP)
+            name = "host" if index == HOST_PROCESS else f"device {index}"
+            if child:
+                name += f" of {processes[child]}"
+            order = child * _CHILD_STEP - 1 if index == HOST_PROCESS else process
+            yield from _naming("process", Track(process, 0), name, order)
         for (_, name), track in self._tracks.items():
             yield from _naming("thread", track, name, track.thread)
+
+    def _renumbered(self, part: TracePart, offset: int) -> Iterator[Event]:
+        """A finished simulation's events, moved past the time and the numbers that are used up."""
+        threads = {
+            thread: self._track(offset + process, name).thread
+            for thread, (process, name) in part.tracks.items()
+        }
+        arrows: defaultdict[int, int] = defaultdict(self._arrow_ids.__next__)
+        for old in part.events:
+            ns = round(old["ts"] * 1000)
+            if old.get("cat") == "cuda_sync":
+                ns -= (self._origin + ns) % 1000  # See `_sync`.
+            event = old | {"pid": offset + old["pid"], "tid": threads.get(old["tid"], 0), "ts": self._us(ns)}
+            if "id" in old:
+                event["id"] = arrows[old["id"]]
+            if "args" in old:
+                args = event["args"] = dict(old["args"])
+                for key in args.keys() & {"External id", "correlation", "wait_on_cuda_event_record_corr_id"}:
+                    args[key] += self._ids_used - _CORRELATION_BASE
+                for key in args.keys() & {"stream", "wait_on_stream"}:
+                    args[key] = threads.get(args[key], args[key])
+            yield event
+        self._origin += part.ns
+        self._ids_used += part.correlations
 
     def _simulation(self, run: Observed) -> Iterator[Event]:
         runtime = run.runtime

@@ -9,14 +9,14 @@ from typing import Any
 
 from npurt import Finding
 from npusim._support.files import replacing
-from npusim.report.observed import Observed
-from npusim.report.summary import Line, Summary, summarise
+from npusim.report.finished import Run, is_simulation, process_of, summary_of, totals
+from npusim.report.summary import Line, Summary
 from npusim.report.verdict import judge
 
 MOST_LINES = 20
 
 
-def write_json(path: str | os.PathLike[str], runs: Sequence[Observed], status: int) -> None:
+def write_json(path: str | os.PathLike[str], runs: Sequence[Run], status: int) -> None:
     verdict = judge(runs)
     document = {
         "status": status,
@@ -27,13 +27,17 @@ def write_json(path: str | os.PathLike[str], runs: Sequence[Observed], status: i
             for (name, place), times in verdict.refused.items()
         ],
         "warnings": verdict.warnings,
+        "unchecked": [{"process": process, "reason": reason} for process, reason in verdict.unchecked],
         "checked": {
             "tasks": verdict.tasks,
             "streams": verdict.streams,
             "host_accesses": verdict.host_accesses,
         },
-        "simulated_seconds": sum(run.runtime.host.now for run in runs) / 1e9,
-        "simulations": [summary_fields(summarise(run)) for run in runs],
+        "simulated_seconds": sum(totals(run).now for run in runs) / 1e9,
+        "simulations": [
+            summary_fields(summary_of(run)) | {"process": process_of(run) or None}
+            for run in filter(is_simulation, runs)
+        ],
     }
     with replacing(path) as file:
         file.write(json.dumps(document, indent=2).encode() + b"\n")

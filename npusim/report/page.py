@@ -10,6 +10,7 @@ from pathlib import Path
 from string import Template
 
 from npusim._support.files import replacing
+from npusim.report.finished import Run
 from npusim.report.observed import Observable, Observed
 from npusim.report.page_data import page_data
 
@@ -18,7 +19,7 @@ _ASSETS = Path(__file__).with_name("assets")
 _SCRIPTS = ("text.js", "lanes.js", "painter.js", "timeline.js", "panels.js", "main.js")
 
 
-def write_html(path: str | os.PathLike[str], runs: Sequence[Observed], title: str) -> None:
+def write_html(path: str | os.PathLike[str], runs: Sequence[Run], title: str) -> None:
     page = _page(runs, title)
     with replacing(path) as file:
         file.write(page.encode())
@@ -37,7 +38,7 @@ def notebook_html(simulation: Observable) -> str:
     )
 
 
-def _page(runs: Sequence[Observed], title: str) -> str:
+def _page(runs: Sequence[Run], title: str) -> str:
     # With no "<" in it, nothing in the data can end the element that holds it.
     data = json.dumps(page_data(runs, title), separators=(",", ":")).replace("<", "\\u003c")
     script = "\n".join(map(_asset, _SCRIPTS))

@@ -9,6 +9,7 @@ from typing import Any
 
 from npurt import ENGINE_NAMES, Finding, HostStep, Mention, Site, Task, sites
 from npusim.report.critical_path import CriticalPath
+from npusim.report.finished import Finished, PagePart, Run, is_simulation
 from npusim.report.json_file import finding_fields, summary_fields
 from npusim.report.observed import Observed
 from npusim.report.summary import summarise
@@ -37,7 +38,7 @@ class _Calls:
         return self._numbers[key]
 
 
-def page_data(runs: Sequence[Observed], title: str) -> dict[str, Any]:
+def page_data(runs: Sequence[Run], title: str) -> dict[str, Any]:
     verdict = judge(runs)
     calls = _Calls()
     return {
@@ -45,14 +46,33 @@ def page_data(runs: Sequence[Observed], title: str) -> dict[str, Any]:
         "outcome": verdict.outcome,
         "errors": verdict.errors,
         "checked": verdict.checked,
-        "warnings": verdict.warnings,
+        "warnings": [*verdict.warnings, *filter(None, [verdict.not_checked])],
         "findings": list(map(_finding, verdict.findings, verdict.first_seen_in)),
-        "simulations": [_simulation(run, calls) for run in runs],
+        "simulations": [
+            _simulation(run, calls) if isinstance(run, Observed) else _finished(run, calls)
+            for run in filter(is_simulation, runs)
+        ],
         "calls": calls.table,
     }
 
 
-def _finding(finding: Finding, simulation: int) -> dict[str, Any]:
+def page_part(run: Observed) -> PagePart:
+    calls = _Calls()
+    return PagePart(_simulation(run, calls), calls.table)
+
+
+def _finished(run: Finished, calls: _Calls) -> dict[str, Any]:
+    """Its own table of calls goes at the end of the page's."""
+    assert run.page is not None
+    simulation: dict[str, Any] = run.page.simulation | {"process": run.process}
+    for name in ("tasks", "steps"):
+        columns = simulation[name]
+        simulation[name] = columns | {"call": [len(calls.table) + number for number in columns["call"]]}
+    calls.table += run.page.calls
+    return simulation
+
+
+def _finding(finding: Finding, simulation: int | None) -> dict[str, Any]:
     fields = finding_fields(finding)
     pairs = list(zip(fields.pop("sites"), finding.sites, strict=True))
     return fields | {

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from npurt import COMPUTE, DOWNLOAD, ENGINE_NAMES, PEER, UPLOAD, Finding
+from npusim.report.finished import Run, is_simulation, process_of, summary_of, totals
 from npusim.report.observed import Observed
-from npusim.report.summary import Line, Summary, summarise
+from npusim.report.summary import Line, Summary
 from npusim.report.verdict import Verdict, judge
 from npusim.report.wording import count, duration, percent, printable, size, stream_label
 
@@ -45,30 +46,35 @@ _MARKS: dict[int | str, _Mark] = {
 _Shares: TypeAlias = dict[int | str, NDArray[np.float64]]
 
 
-def print_summary(runs: Sequence[Observed], status: int = 0) -> None:
+def print_summary(runs: Sequence[Run], status: int = 0) -> None:
     """The verdict comes last, so that it stays on the screen. `status` is the program's own."""
     verdict = judge(runs)
-    lines = [*_simulations(runs), *_findings(verdict, status)]
+    lines = [*_simulations(list(filter(is_simulation, runs))), *_findings(verdict, status)]
     click.echo("\n".join(lines), err=True, color=False if os.environ.get("NO_COLOR") else None)
 
 
-def _simulations(runs: Sequence[Observed]) -> Iterator[str]:
-    shown = [(number, run) for number, run in enumerate(runs, 1) if run.activity.streams]
+def _simulations(runs: Sequence[Run]) -> Iterator[str]:
+    parts = list(map(totals, runs))
+    shown = [index for index, part in enumerate(parts) if part.streams]
     if len(shown) > MOST_SIMULATIONS:
-        total = duration(sum(run.runtime.host.now for run in runs))
+        total = duration(sum(part.now for part in parts))
         yield _heading(f"npusim: {len(runs):,} simulations, {total} in all; the longest follows")
-        shown = [max(shown, key=lambda entry: entry[1].runtime.host.now)]
-    for number, run in shown:
-        summary = summarise(run)
-        which = f"simulation {number}: " if len(runs) > 1 else ""
+        shown = [max(shown, key=lambda index: parts[index].now)]
+    for index in shown:
+        run = runs[index]
+        summary = summary_of(run)
+        which = f"simulation {index + 1}: " if len(runs) > 1 else ""
+        if process := process_of(run):
+            which = f"simulation {index + 1}, in {process}: "
         yield _heading(f"npusim: {which}{summary.headline}")
-        yield from _timeline(run, summary.ns)
+        yield from timeline(run) if isinstance(run, Observed) else run.timeline
         yield from _figures(summary)
         yield ""
 
 
-def _timeline(run: Observed, ns: int) -> Iterator[str]:
-    if not ns:
+def timeline(run: Observed) -> Iterator[str]:
+    ns = run.runtime.host.now - run.start
+    if not ns or not run.activity.streams:
         return
     streams = run.activity.streams
     busiest = sorted(streams, key=lambda stream: -sum(each.total for each in streams[stream].values()))
@@ -153,12 +159,14 @@ def _findings(verdict: Verdict, status: int) -> Iterator[str]:
         yield f"{click.style('warning:', 'yellow', bold=True)} {printable(warning)}"
     if verdict.errors:
         colour = "red"
-    elif verdict.warnings or status:
+    elif verdict.warnings or verdict.unchecked or status:
         colour = "yellow"
     else:
         colour = "green"
     checked = f"; {verdict.checked}" if verdict.tasks else ""
     ending = f"; the program ended with status {status}" if status else ""
+    if verdict.unchecked:
+        ending += f"; {printable(verdict.not_checked)}"
     yield click.style(f"npusim: {verdict.outcome}", colour, bold=True) + checked + ending
 
 

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from npurt import NO_ENGINE, Finding, Place
-from npusim.report.observed import Observed
+from npurt import Finding, Place
+from npusim.report.finished import Run, is_simulation, totals
 from npusim.report.wording import count
+
+_MOST_LISTED = 5
 
 
 @dataclass
@@ -16,18 +18,23 @@ class Verdict:
     """A finding that several simulations share is one, with their counts added up.
 
     `findings` has the errors as they came, and then the advice, costliest first.
-    `first_seen_in` gives, for each of them, the index of the simulation that its details describe.
+    `first_seen_in` gives, for each of them, the index of the simulation that its details describe. That is None
+    if it comes from a process that was killed.
     """
 
-    simulations: int
+    simulations: int = 0
     findings: list[Finding] = field(default_factory=list)
-    first_seen_in: list[int] = field(default_factory=list)
+    first_seen_in: list[int | None] = field(default_factory=list)
     suppressed: list[Finding] = field(default_factory=list)
     refused: Counter[tuple[str, Place]] = field(default_factory=Counter)
     tasks: int = 0
     streams: int = 0
     host_accesses: int = 0
     ignoring: int = 0  # how many simulations ignored their findings
+    #: The child processes that were killed after they had used a device.
+    killed: list[str] = field(default_factory=list)
+    #: The child processes that were not checked, each with the reason.
+    unchecked: list[tuple[str, str]] = field(default_factory=list)
 
     @property
     def errors(self) -> int:
@@ -55,7 +62,7 @@ class Verdict:
     def warnings(self) -> list[str]:
         """The reasons why the absence of errors may mean little."""
         found = []
-        if not self.tasks and not self.findings:
+        if not (self.tasks or self.findings or self.killed):
             found.append("no device task ran, so nothing was checked; did the program choose the CPU?")
         if self.ignoring:
             where = f" in {count(self.ignoring, 'simulation')}" if self.simulations > 1 else ""
@@ -63,27 +70,51 @@ class Verdict:
         for (name, place), times in self.refused.items():
             again = f" ({times:,} times)" if times > 1 else ""
             found.append(f"refused {name}, which is not simulated, at {place}{again}")
+        if self.killed:
+            found.append(
+                f"{_listed(self.killed)} ended without notice: the findings until then are given, "
+                "but no timeline and no count of tasks"
+            )
         return found
 
+    @property
+    def not_checked(self) -> str:
+        """Empty if every process was checked."""
+        if not self.unchecked:
+            return ""
+        return "not checked: " + _listed([f"{process}, {reason}" for process, reason in self.unchecked])
 
-def judge(runs: Sequence[Observed]) -> Verdict:
-    verdict = Verdict(len(runs))
-    merged: dict[Hashable, tuple[Finding, int]] = {}
-    for index, run in enumerate(runs):
-        runtime = run.runtime
-        with run.up_to_date():
-            verdict.tasks += sum(run.activity.tasks_by_engine[:NO_ENGINE])
-            verdict.streams += len({stream.handle for stream in run.activity.streams})
-            verdict.host_accesses += runtime.checker.host_accesses
-            if runtime.options.on_finding == "ignore":
-                verdict.ignoring += 1
-            verdict.refused.update(runtime.refused)
-            for finding in runtime.findings.all():
-                lines = frozenset((site.file, site.line) for site in finding.sites if not site.is_allocation)
-                key = finding.kind, finding.severity, finding.suppressed, lines
-                total, _ = merged.setdefault(key, (replace(finding, count=0, cost_ns=0), index))
-                total.count += finding.count
-                total.cost_ns += finding.cost_ns
+
+def _listed(items: Sequence[str]) -> str:
+    distinct = list(dict.fromkeys(items))
+    more = len(distinct) - _MOST_LISTED
+    return "; ".join(distinct[:_MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def judge(runs: Sequence[Run]) -> Verdict:
+    verdict = Verdict()
+    merged: dict[Hashable, tuple[Finding, int | None]] = {}
+    for run in runs:
+        index = None
+        if is_simulation(run):
+            index = verdict.simulations
+            verdict.simulations += 1
+        part = totals(run)
+        verdict.tasks += part.tasks
+        verdict.streams += part.streams
+        verdict.host_accesses += part.host_accesses
+        verdict.ignoring += part.ignores_findings
+        verdict.refused.update(part.refused)
+        if part.was_killed:
+            verdict.killed.append(part.process)
+        if part.unchecked:
+            verdict.unchecked.append((part.process, part.unchecked))
+        for finding in part.findings:
+            lines = frozenset((site.file, site.line) for site in finding.sites if not site.is_allocation)
+            key = finding.kind, finding.severity, finding.suppressed, lines
+            total, _ = merged.setdefault(key, (replace(finding, count=0, cost_ns=0), index))
+            total.count += finding.count
+            total.cost_ns += finding.cost_ns
     for finding, index in sorted(merged.values(), key=lambda entry: _rank(entry[0])):
         if finding.suppressed:
             verdict.suppressed.append(finding)

@@ -65,7 +65,9 @@ def test_every_name_that_changes_is_in_the_table_and_listed_with_its_original(in
 def test_every_target_of_the_table_is_replaced():
     applied = {target for install in INSTALLS for target in compare_before_and_after(install)["applied"]}
     named = {target for patch in PATCHES for target in patch.targets if "*" not in target}
-    assert named - applied == set(patch_for("trio._core._run._r").targets)  # only while trio runs
+    # The first is in force only while trio runs, and the others only in a process of `npusim run`.
+    rows = map(patch_for, ("trio._core._run._r", "os.putenv", "os.system", "os._exit"))
+    assert named - applied == {target for row in rows for target in row.targets}
 
 
 def test_no_target_is_in_two_rows():

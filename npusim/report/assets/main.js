@@ -77,8 +77,9 @@ function goTo(item, slices) {
 }
 
 function revealFinding(finding, side) {
-  showSimulation(finding.simulation);
-  const slices = slicesOf(finding, timeline.layout);
+  const hasTimeline = finding.simulation !== null;
+  if (hasTimeline) showSimulation(finding.simulation);
+  const slices = hasTimeline ? slicesOf(finding, timeline.layout) : [];
   if (slices[side]) return goTo(slices[side].item, slices.filter(Boolean));
   fill("details", [element("p.faint", "That task is not in the timeline: it has yet to run, or its record was not kept.")]);
   byId("timeline").scrollIntoView({ block: "nearest" });
@@ -125,8 +126,10 @@ fill("findings", [
   data.findings.length > 0 && element("h2", "Findings"),
   ...data.findings.map((finding) => findingPanel(finding, (side) => revealFinding(finding, side))),
 ]);
-fill("simulations", data.simulations.map(({ summary }, index) =>
-  new Option(`Simulation ${index + 1}: ${duration(summary.simulated_seconds * 1e9)}, ${number(summary.tasks)} tasks`, index)));
+fill("simulations", data.simulations.map(({ summary, process }, index) => {
+  const name = `Simulation ${index + 1}${process ? `, in ${process}` : ""}`;
+  return new Option(`${name}: ${duration(summary.simulated_seconds * 1e9)}, ${number(summary.tasks)} tasks`, index);
+}));
 byId("simulations").hidden = data.simulations.length < 2;
 byId("simulations").onchange = ({ target }) => showSimulation(+target.value);
 byId("zoom-in").onclick = () => timeline.zoom(2);

@@ -19,6 +19,7 @@ from npusim.torch._autograd import forward_streams
 from npusim.torch._autograd.forward_streams import Run
 
 _KEY = "npusim.first_use"
+_alias = torch.ops.aten.alias.default._op
 _AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
 
 
@@ -65,9 +66,9 @@ def _note(tensor: torch.Tensor) -> None:
         torch._C._DisableTorchDispatch(),
         torch._C._DisableFuncTorch(),
         torch._C._SetExcludeDispatchKeyGuard(_AUTOGRAD, False),
-        torch.enable_grad(),
+        torch.set_grad_enabled(True),
     ):
-        alias = torch.ops.aten.alias.default(tensor)
+        alias = _alias(tensor)
     if alias.grad_fn is not None:
         node: Any = alias.grad_fn.next_functions[0][0]
         if _KEY not in node.metadata:

@@ -1,0 +1,80 @@
+"""What a run's children are told, and what they send back. See Note [Child processes]."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeAlias
+
+from npurt import Finding, Instrument, Task
+from npusim._runner import commands
+from npusim._runner.mailbox import Mailbox
+from npusim.report.finished import Finished
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The same for every process of a run."""
+
+    #: The options that simulations take unless they are given others.
+    defaults: dict[str, Any]
+    #: PyTorch's name for the device. With None, each process guesses it from its own script.
+    spelling: str | None
+    for_trace: bool = False
+    for_page: bool = False
+
+    def save(self, mailbox: Mailbox) -> None:
+        draft = mailbox.path("draft")
+        with open(draft, "wb") as file:
+            pickle.dump(self, file)
+        os.replace(draft, mailbox.path("settings"))
+
+    @staticmethod
+    def load(mailbox: Mailbox) -> Settings:
+        with open(mailbox.path("settings"), "rb") as file:
+            settings: Settings = pickle.load(file)
+        return settings
+
+
+class Greeting(NamedTuple):
+    """The first message of a child that has used a device."""
+
+    command: str
+
+
+#: A list has all the child's simulations, and so replaces what it sent before.
+Message: TypeAlias = Greeting | Finding | list[Finished]
+
+
+class Sender(Instrument):
+    """Writes one child's file. Add it to each of the child's simulations."""
+
+    def __init__(self, mailbox: Mailbox, is_fork: bool) -> None:
+        self._path = mailbox.path(f"messages-{time.time_ns()}-{os.getpid()}")
+        command = commands.shown(sys.orig_argv)
+        if "--multiprocessing-fork" in sys.orig_argv or "multiprocessing.forkserver" in " ".join(
+            sys.orig_argv
+        ):
+            command = "from multiprocessing"
+        elif is_fork:
+            command = "a fork"
+        self._greeting: Greeting | None = Greeting(command)
+
+    def before_issue(self, task: Task) -> None:
+        if self._greeting is not None:
+            self.send()
+
+    def finding_made(self, finding: Finding) -> None:
+        self.send(replace(finding, count=1))
+
+    def send(self, *messages: Message) -> None:
+        if self._greeting is not None:
+            messages = self._greeting, *messages
+            self._greeting = None
+        # The run may be over. If the disk is full, the reader finds the file cut short.
+        with suppress(OSError), open(self._path, "ab") as file:
+            file.write(b"".join(map(pickle.dumps, messages)))

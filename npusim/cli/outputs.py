@@ -1,0 +1,107 @@
+"""The summary and the files of `npusim run`. A failure of one costs none of the others."""
+
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TextIO
+
+import click
+
+from npurt import Runtime, current_runtime, load
+from npusim import report
+from npusim._runner.supervision import FOUND_ERRORS
+from npusim.report.finished import Run, process_of, totals
+from npusim.report.verdict import judge
+
+
+class Outputs:
+    def __init__(
+        self, title: str, json: Path | None, trace: Path | None, html: Path | None, snapshot: Path | None
+    ) -> None:
+        self._title = title
+        self._json = json
+        self._trace = trace
+        self._html = html
+        self._snapshot = snapshot
+        # Now, since SIGTERM may come in the middle of the program's own import of something that these need.
+        for path, module in (
+            (json, "report.json_file"),
+            (trace, "report.chrome_trace"),
+            (html, "report.page"),
+            (snapshot, "_simulation.snapshot"),
+        ):
+            if path is not None:
+                load(f"npusim.{module}")
+
+    def write(self, runs: Sequence[Run], last_used: Runtime | None, own_status: int) -> int:
+        """Returns the run's status. `last_used` is the simulation for the snapshot."""
+        flushed = _flush(sys.stdout, "standard output")
+        status = FOUND_ERRORS if judge(runs).errors else own_status
+        # Standard error may be full or closed, or a signal's handler may have got here from inside a write to it.
+        with suppress(OSError, ValueError, RuntimeError):
+            report.print_summary(runs, own_status)
+        outputs: list[tuple[Path | None, Callable[[Path], None]]] = [
+            (self._json, lambda path: report.write_json(path, runs, status)),
+            (self._trace, lambda path: report.write_trace(path, runs)),
+            (self._html, lambda path: report.write_html(path, runs, self._title)),
+            (self._snapshot, lambda path: _write_snapshot(path, runs, last_used or current_runtime())),
+        ]
+        written = [_write(path, writer) for path, writer in outputs if path is not None]
+        _flush(sys.stderr, "standard error")
+        return status or int(not (flushed and all(written)))
+
+
+def _write_snapshot(path: Path, runs: Sequence[Run], runtime: Runtime) -> None:
+    import pickle
+
+    from npusim._simulation import snapshot
+    from npusim._support.files import replacing
+
+    used = [run for run in runs if totals(run).streams]
+    own = sum(not process_of(run) for run in used)
+    if own > 1:
+        _say(f"the snapshot is of the last of {own} simulations")
+    if len(used) > own:
+        _say("the snapshot leaves out the child processes")
+    with runtime.lock:
+        if runtime.executor.running is None:
+            snapshot.write_snapshot(runtime, path)
+            return
+        # The process is ending inside a kernel. Dead tensors cannot be freed now, so they show as allocated.
+        with replacing(path) as file:
+            pickle.dump(snapshot.describe(runtime.memory.allocators, runtime.devices.count), file, protocol=4)
+
+
+def _flush(stream: TextIO | None, name: str) -> bool:
+    """False if some of what was printed is lost."""
+    if stream is None or stream.closed:
+        return True
+    try:
+        stream.flush()
+    except RuntimeError:  # A signal's handler got here from inside a write.
+        return False
+    except OSError as error:
+        _complain(name, error)
+        with suppress(OSError):
+            stream.close()  # Or Python would try again at exit, and replace the status.
+        return False
+    return True
+
+
+def _write(path: Path, writer: Callable[[Path], None]) -> bool:
+    try:
+        writer(path)
+    except Exception as error:
+        _complain(path, error)
+        return False
+    return True
+
+
+def _complain(target: object, error: Exception) -> None:
+    _say(f"cannot write {target}: {getattr(error, 'strerror', None) or repr(error)}")
+
+
+def _say(text: str) -> None:
+    with suppress(OSError, ValueError, RuntimeError):
+        click.echo(f"npusim: {text}", err=True)

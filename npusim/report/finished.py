@@ -1,0 +1,90 @@
+"""What the reports need of a simulation, as plain values. They outlive it, and can come from another process."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from npurt import NO_ENGINE, Finding, Place
+from npusim.report.observed import Observed
+from npusim.report.summary import Summary, summarise
+
+
+class TracePart(NamedTuple):
+    """The Chrome trace of one simulation, numbered as if it were the only one."""
+
+    events: list[dict[str, Any]]
+    #: By the number of each track: its process and its name.
+    tracks: dict[int, tuple[int, str]]
+    #: The name and the memory of each device, by index.
+    devices: dict[int, tuple[str, int]]
+    ns: int
+    correlations: int
+
+
+class PagePart(NamedTuple):
+    """The page's data for one simulation, and the table of calls into which that points."""
+
+    simulation: dict[str, Any]
+    calls: list[dict[str, Any]]
+
+
+@dataclass
+class Finished:
+    """With no `summary`, it stands for a child process that gave no account of its simulations."""
+
+    #: The name of the child process that it comes from, if it does.
+    process: str = ""
+    findings: list[Finding] = field(default_factory=list)
+    refused: Counter[tuple[str, Place]] = field(default_factory=Counter)
+    tasks: int = 0
+    streams: int = 0
+    host_accesses: int = 0
+    ignores_findings: bool = False
+    #: The host's time at the end.
+    now: int = 0
+    summary: Summary | None = None
+    #: The lines of the timeline for a terminal.
+    timeline: list[str] = field(default_factory=list)
+    trace: TracePart | None = None
+    page: PagePart | None = None
+    #: Whether the process was killed, so that only its findings are known.
+    was_killed: bool = False
+    #: Why the process was not checked, if it was not.
+    unchecked: str = ""
+
+
+Run: TypeAlias = Observed | Finished
+
+
+def totals(run: Run) -> Finished:
+    """The findings and the counts alone, which are quick to take."""
+    if isinstance(run, Finished):
+        return run
+    runtime = run.runtime
+    with run.up_to_date():
+        return Finished(
+            findings=list(runtime.findings.all()),
+            refused=runtime.refused,
+            tasks=sum(run.activity.tasks_by_engine[:NO_ENGINE]),
+            streams=len({stream.handle for stream in run.activity.streams}),
+            host_accesses=runtime.checker.host_accesses,
+            ignores_findings=runtime.options.on_finding == "ignore",
+            now=runtime.host.now,
+        )
+
+
+def is_simulation(run: Run) -> bool:
+    return isinstance(run, Observed) or run.summary is not None
+
+
+def summary_of(run: Run) -> Summary:
+    if isinstance(run, Observed):
+        return summarise(run)
+    assert run.summary is not None
+    return run.summary
+
+
+def process_of(run: Run) -> str:
+    return run.process if isinstance(run, Finished) else ""
