@@ -29,11 +29,12 @@ class Children:
         homes = Path(sys.prefix), package.parent, Path(npurt.__file__).absolute().parents[1]
         Path(mailbox.path("homes")).write_bytes(b"\0".join(map(os.fsencode, homes)))
         settings.save(mailbox)
-        self._outer_folder = launching.lead_children_to(mailbox.folder)
+        #: The mailbox of the run that this process is itself a child of, if it is.
+        self.outer_folder = launching.lead_children_to(mailbox.folder)
 
     def close(self) -> None:
         if os.getpid() == self._owner:
-            launching.lead_children_to(self._outer_folder)
+            launching.lead_children_to(self.outer_folder)
             shutil.rmtree(self.mailbox.folder, ignore_errors=True)
 
     def wait(self) -> None:
@@ -41,7 +42,7 @@ class Children:
         if os.path.isdir(self.mailbox.folder):
             stragglers.wait(self.mailbox)
 
-    def reports(self) -> list[Finished]:
+    def reports(self, with_running: bool = True) -> list[Finished]:
         """Their simulations, child by child, and then the children that were not checked."""
         try:
             # First, since a child that ends meanwhile must be in one of the two.
@@ -52,7 +53,7 @@ class Children:
                 found += self._read(name, number, is_running)
             unchecked = [
                 *self._out_of_reach(),
-                *(("which was still running", words) for words in running.values()),
+                *(("which was still running", words) for words in running.values() if with_running),
             ]
         except OSError as error:
             return [
