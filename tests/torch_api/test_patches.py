@@ -65,8 +65,10 @@ def test_every_name_that_changes_is_in_the_table_and_listed_with_its_original(in
 def test_every_target_of_the_table_is_replaced():
     applied = {target for install in INSTALLS for target in compare_before_and_after(install)["applied"]}
     named = {target for patch in PATCHES for target in patch.targets if "*" not in target}
-    # Installing the device does not import trio.
-    assert named - applied == {target for target in named if target.startswith("trio.")}
+    # Installing the device does not import trio, and these rows are in force only in a process of `npusim run`.
+    rows = map(patch_for, ("os.putenv", "os.system", "os._exit"))
+    of_trio = {target for target in named if target.startswith("trio.")}
+    assert named - applied == of_trio | {target for row in rows for target in row.targets}
 
 
 def test_no_target_is_in_two_rows():
