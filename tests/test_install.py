@@ -21,7 +21,11 @@ def unpacked(tmp_path_factory):
 
 def test_the_wheel_holds_two_typed_packages(unpacked):
     assert sorted(path.parent.name for path in unpacked.glob("*/py.typed")) == ["npurt", "npusim"]
-    assert {path.name for path in unpacked.iterdir() if "dist-info" not in path.name} == {"npurt", "npusim"}
+    assert {path.name for path in unpacked.iterdir() if "dist-info" not in path.name} == {
+        "npurt",
+        "npusim",
+        "npusim.pth",
+    }
 
 
 def test_the_demo_runs_from_the_wheel_without_torch_and_beside_a_users_runtime(unpacked, tmp_path):

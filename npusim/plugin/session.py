@@ -17,6 +17,7 @@ from npusim.exploring.replaying import mismatch
 from npusim.exploring.results import Outcome
 from npusim.exploring.running import note_error
 from npusim.exploring.tokens import Token
+from npusim.plugin.children import ChildrenOfTests
 from npusim.plugin.exploration import CONCLUSION, TRIAL_RUN, Conclusion, explore_test
 from npusim.plugin.options import TestOptions, command_line, options_of
 from npusim.plugin.simulations import OwnSimulations, ReportedFindings, has_failed
@@ -41,6 +42,7 @@ class Session:
         # What the summary says of the test that has just ended. It is plain data, which xdist can send.
         self._summary: dict[str, Any] = {}
         config.add_cleanup(self._stack.close)
+        self._children: ChildrenOfTests | None = None
         try:
             self._spelling, self._options = command_line(config)
             if config.known_args_namespace.npusim:
@@ -102,6 +104,11 @@ class Session:
         self._token = options.token if options else None
         if options is not None:
             self._own = OwnSimulations(options.defaults, _controlled_run(item, options))
+        if self._own is not None or self._shared is not None:
+            if self._children is None:
+                self._children = ChildrenOfTests(self._spelling)
+                item.config.add_cleanup(self._children.close)
+            self._children.start_test()
         if self._asks_for_simulation(item):
             _give_trio_the_clock(item)
 
@@ -167,6 +174,8 @@ class Session:
                 self._own.controlled.end_program()
         if self._shared is not None and not is_trial:
             problems += self._shared.new_problems(is_teardown, with_findings=True)
+        if self._children is not None and not is_trial:
+            problems += self._children.new_errors()
         if is_teardown:
             problems += self._end_test(item)
         elif search_failure is not None:
@@ -179,6 +188,8 @@ class Session:
         self._own = None
         if own is not None:
             own.close()
+        if self._children is not None:
+            self._children.end_test()
         if TRIAL_RUN in item.stash:
             return []
         problem = None
@@ -205,6 +216,7 @@ class Session:
             "refused": [call for each in totals for call in each.refused],
             "schedules": conclusion.schedules if conclusion else 0,
             "limits": list(conclusion.limits) if conclusion else [],
+            "unchecked": list(self._children.unchecked) if self._children else [],
         }
 
 

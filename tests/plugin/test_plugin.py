@@ -401,3 +401,32 @@ def test_a_doctest_is_run_once_however_many_schedules_are_asked_for(suite):
             '''
     """
     suite(with_race(tests), "--doctest-modules", "--npusim", "--npusim-schedules=5").assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("options", [(), ("-n", "1")])
+def test_a_race_in_a_child_fails_the_test_that_started_it(suite, options):
+    tests = """
+        import multiprocessing, subprocess, sys
+
+        def child(call, *options):
+            subprocess.run([sys.executable, *options, "-c", f"import test_suite; test_suite.{call}"])
+
+        def test_subprocess():
+            child("race()")
+
+        @pytest.mark.npusim(devices=3)
+        def test_correct(capfd):
+            child("race(wait=True); print(test_suite.npusim.device_count())")
+            assert capfd.readouterr().out == "3\\n"
+
+        def test_fork():
+            process = multiprocessing.get_context("fork").Process(target=race)
+            process.start()
+            process.join()
+
+        def test_out_of_reach():
+            child("race()", "-S")
+    """
+    result = suite(with_race(tests), "--npusim", *options)
+    assert failures(result) == ["test_fork", "test_subprocess"]
+    result.stdout.fnmatch_lines(["npusim: not checked: *which was started with -S"])
