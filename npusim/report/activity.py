@@ -95,7 +95,7 @@ class Overlap:
 
 
 class Activity:
-    """`streams` is by stream and then by engine, `host` by the kind of step, and `overlaps` by device.
+    """`streams` is by stream and then by engine, and `overlaps` by device. `host` is the first thread, by kind of step.
 
     New times are only appended to lists. `flush` adds them to the sums, which numpy does best in batches.
     """
@@ -123,7 +123,8 @@ class Activity:
     def add_host_steps(self, steps: Iterable[HostStep]) -> None:
         times = self._host_times
         for step in steps:
-            if step.kind in ("wait", "work"):  # Awaits and ranges overlap, and leave the host free.
+            # Awaits and ranges overlap, and leave the host free.
+            if step.kind in ("wait", "work") and not step.thread:
                 times[step.kind] += step.start, step.end
 
     def flush(self) -> None:

@@ -14,10 +14,11 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 from typing import Any, NamedTuple, TypeAlias
 
-from npurt import COMPUTE, NO_ENGINE, RECORD, HostStep, Site, Stream, Task, sites
+from npurt import COMPUTE, NO_ENGINE, RECORD, HostStep, Item, Site, Stream, Task, sites
 from npusim._support.files import replacing
 from npusim.report.finished import Run, TracePart, is_simulation, process_of, totals
 from npusim.report.observed import Observed
+from npusim.report.thread_rows import thread_labels
 from npusim.report.wording import queue_labels, stream_label
 
 Event: TypeAlias = dict[str, Any]
@@ -73,7 +74,8 @@ def _devices(run: Run) -> dict[int, tuple[str, int]]:
 class _Exporter:
     def __init__(self) -> None:
         self._tracks: dict[tuple[int, str], Track] = {}
-        self._host = self._track(HOST_PROCESS, "host")
+        self._track(HOST_PROCESS, "host")
+        self._thread_labels: dict[int, str] = {}
         self._places: dict[tuple[int, int], str] = {}
         self._arrow_ids = count(1)
         # What the simulations before the present one have used up, of time and of correlations.
@@ -148,6 +150,7 @@ class _Exporter:
         queues = {queue: self._track(HOST_PROCESS, label) for queue, label in queue_labels(used).items()}
         tasks = sorted((item for item in items if isinstance(item, Task)), key=lambda task: task.id)
         steps = [item for item in items if isinstance(item, HostStep)]
+        self._thread_labels = thread_labels(items)
         for task in tasks:
             yield from self._task(task)
             if (queue := task.stream.queue) in queues:
@@ -174,7 +177,7 @@ class _Exporter:
             call = "cudaStreamWaitEvent" if task.awaited else "cudaEventRecord"
         else:
             call = "cudaMemcpyAsync" if is_copy else "cudaLaunchKernel"
-        yield from self._call(op.name, call, task.site, called, task.issued, correlation)
+        yield from self._call(op.name, call, self._host(task), task.site, called, task.issued, correlation)
         if task.awaited is not None:
             yield self._sync("Stream Wait Event", track, track.thread, task.issued, correlation, task.awaited)
         if op.engine == NO_ENGINE:
@@ -192,7 +195,7 @@ class _Exporter:
             args["memory bandwidth (GB/s)"] = op.nbytes / max(task.end - task.start, 1)
         category = "gpu_memcpy" if is_copy else "kernel"
         yield self._slice(category, op.name, track, task.start, task.end, args)
-        yield from self._arrow("ac2g", self._host, called, track, task.start)
+        yield from self._arrow("ac2g", self._host(task), called, track, task.start)
 
     def _wait_arrows(self, tasks: Sequence[Task]) -> Iterator[Event]:
         """Records and waits have no slices, so an arrow joins the work on either side of them."""
@@ -217,12 +220,12 @@ class _Exporter:
         site = step.shown_site
         if step.kind == "work":
             args = {"External id": correlation, "source": self._place(site), "bytes": step.nbytes}
-            yield self._slice("cpu_op", step.name, self._host, step.start, step.end, args)
+            yield self._slice("cpu_op", step.name, self._host(step), step.start, step.end, args)
             return
         task = step.awaited
         on_event = task is not None and task.op is RECORD
         call = "cudaEventSynchronize" if on_event else "cudaStreamSynchronize"
-        yield from self._call(step.name, call, site, step.start, step.end, correlation)
+        yield from self._call(step.name, call, self._host(step), site, step.start, step.end, correlation)
         if task is not None:
             track = self._streams[task.stream]
             if on_event:
@@ -234,7 +237,8 @@ class _Exporter:
         """Slices on a track must nest. Those that would not, and all awaits, get tracks of their own."""
         open_ends: dict[tuple[str, int], list[int]] = {}
         for step in sorted(steps, key=lambda step: (step.start, -step.end)):
-            for row in count():
+            # Only the first thread's ranges go round its calls.
+            for row in count(1 if step.thread and step.kind == "range" else 0):
                 ends = open_ends.setdefault((step.kind, row), [])
                 while ends and ends[-1] <= step.start:
                     ends.pop()
@@ -252,14 +256,12 @@ class _Exporter:
             yield self._slice("user_annotation", step.name, track, step.start, step.end, args)
 
     def _call(
-        self, name: str, call: str, site: Site | None, start: int, end: int, correlation: int
+        self, name: str, call: str, host: Track, site: Site | None, start: int, end: int, correlation: int
     ) -> Iterator[Event]:
         """An operator, and within it the runtime's call."""
         external = {"External id": correlation}
-        yield self._slice("cpu_op", name, self._host, start, end, {**external, "source": self._place(site)})
-        yield self._slice(
-            "cuda_runtime", call, self._host, start, end, {**external, "correlation": correlation}
-        )
+        yield self._slice("cpu_op", name, host, start, end, {**external, "source": self._place(site)})
+        yield self._slice("cuda_runtime", call, host, start, end, {**external, "correlation": correlation})
 
     def _sync(
         self, name: str, track: Track, stream: int, time: int, correlation: int, record: Task | None
@@ -303,6 +305,9 @@ class _Exporter:
             "tid": target.thread,
             "ts": self._us(end),
         }
+
+    def _host(self, item: Item) -> Track:
+        return self._track(HOST_PROCESS, self._thread_labels[item.thread])
 
     def _track(self, process: int, name: str) -> Track:
         return self._tracks.setdefault((process, name), Track(process, len(self._tracks) + 1))

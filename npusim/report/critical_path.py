@@ -2,7 +2,8 @@
 
 A task starts because something else has just ended: its own submission, the task before it on its stream
 or its engine, or the task that it waited for. Each task is linked to that cause, and the host to the task
-that it last waited for. Following the links back from the host gives the critical path.
+that it last waited for. Following the links back from the host gives the critical path. Threads share
+one chain, in order of time, so each counts as following whichever of them waited last.
 
 To keep memory bounded, `compact` *folds* chains: it replaces a link, and all the links before it, by the sums
 of their times. Links that no later work can reach are left to the garbage collector.
@@ -89,7 +90,7 @@ class CriticalPath:
         stream = self._state_of(task.stream)
         engine = stream.engines[task.op.engine]
         if task.start == task.submitted:
-            cause = self._host_links[self._host_index_at(task.issued)]
+            cause = self._host_link_at(task.issued)
         elif task.start == stream.end:
             cause = stream.newest
         elif task.awaited is not None:
@@ -104,7 +105,12 @@ class CriticalPath:
             engine.by_end[task.end] = link
 
     def _host_index_at(self, time: int) -> int:
-        return bisect_right(self._host_times, time) - 1
+        return max(bisect_right(self._host_times, time) - 1, 0)
+
+    def _host_link_at(self, time: int) -> Link:
+        """A thread may be so far behind the others that the links of its time have been forgotten."""
+        index = self._host_index_at(time)
+        return self._host_links[index] if self._host_times[index] <= time else self._origin
 
     def _state_of(self, stream: Stream) -> _StreamState:
         if stream not in self._streams:
@@ -116,13 +122,14 @@ class CriticalPath:
     def _add_host_step(self, step: HostStep) -> None:
         link = self._host_link_after(step)
         if link is not None:
-            self._host_links.append(link)
-            self._host_times.append(step.end)
+            index = bisect_right(self._host_times, step.end)
+            self._host_links.insert(index, link)
+            self._host_times.insert(index, step.end)
 
     def _host_link_after(self, step: HostStep) -> Link | None:
         """The host's newest link once a step has ended, or None if the step did not hold the host up."""
         if step.awaited is None:
-            return Link(self._host_links[-1], step) if step.kind == "work" else None
+            return Link(self._host_link_at(step.start), step) if step.kind == "work" else None
         stream = self._streams.get(step.awaited.stream)
         if stream is None or not step.start < stream.end <= step.end:
             return None

@@ -13,6 +13,7 @@ from npusim.report.finished import Finished, PagePart, Run, is_simulation
 from npusim.report.json_file import finding_fields, summary_fields
 from npusim.report.observed import Observed
 from npusim.report.summary import summarise
+from npusim.report.thread_rows import thread_labels
 from npusim.report.verdict import judge
 from npusim.report.wording import queue_labels, stream_label
 
@@ -104,12 +105,15 @@ def _simulation(run: Observed, calls: _Calls) -> dict[str, Any]:
     steps = [item for item in items if isinstance(item, HostStep)]
     stream_numbers = {stream: number for number, stream in enumerate(streams)}
     queues = queue_labels(streams)
+    threads = thread_labels(items)
+    host_rows = {label: row for row, label in enumerate(dict.fromkeys(threads.values()))}
     return {
         "headline": summary.headline,
         "summary": summary_fields(summary),
         "start": run.start,
         "end": max([run.start + summary.ns, *(task.end for task in tasks)]),
         "dropped": runtime.trace.total - len(items),
+        "hosts": list(host_rows),
         "queues": [{"label": label, "submit": queue.submit_ns} for queue, label in queues.items()],
         "streams": [
             {"label": stream_label(each), "queue": queues.get(each.queue), "issue": each.queue.host_ns}
@@ -119,6 +123,7 @@ def _simulation(run: Observed, calls: _Calls) -> dict[str, Any]:
             "id": [task.id for task in tasks],
             "call": [calls.number(task.op.name, ENGINE_NAMES[task.op.engine], task.site) for task in tasks],
             "stream": [stream_numbers[task.stream] for task in tasks],
+            "host": [host_rows[threads[task.thread]] for task in tasks],
             "issued": [task.issued for task in tasks],
             "queued": [task.submitted - task.issued for task in tasks],
             "delay": [task.start - task.submitted for task in tasks],
@@ -129,6 +134,7 @@ def _simulation(run: Observed, calls: _Calls) -> dict[str, Any]:
         },
         "steps": {
             "call": [calls.number(step.name, step.kind, step.shown_site) for step in steps],
+            "host": [host_rows[threads[step.thread]] for step in steps],
             "start": [step.start for step in steps],
             "end": [step.end for step in steps],
             "bytes": [step.nbytes for step in steps],

@@ -1,6 +1,7 @@
 """The Chrome trace: its format's rules, and what HolisticTraceAnalysis makes of it."""
 
 import json
+import threading
 from collections import Counter, defaultdict
 
 import pytest
@@ -35,6 +36,21 @@ async def overlapping_host_tasks(runtime):
             nursery.start_soon(worker, index)
 
 
+def overlapping_threads(count):
+    def work(index):
+        with npusim.stream(npusim.Stream(index % 2)):
+            kernel("in a thread", (index + 1) * 100 * US)
+            npusim.current_stream().synchronize()
+
+    for first in range(0, count, 4):
+        threads = [
+            threading.Thread(target=work, args=(index,)) for index in range(first, min(first + 4, count))
+        ]
+        for step in (threading.Thread.start, threading.Thread.join):
+            for thread in threads:
+                step(thread)
+
+
 @pytest.mark.parametrize("schedule", ["timed", "lazy", "random"])
 def test_slices_nest_and_arrows_and_correlations_pair_up(tmp_path, schedule):
     runs = []
@@ -42,6 +58,7 @@ def test_slices_nest_and_arrows_and_correlations_pair_up(tmp_path, schedule):
         with observed(profile=profile, devices=2, schedule=schedule, task_queue=queue) as run:
             random_work(1, 200, devices=2)
             npusim.run(overlapping_host_tasks, run.runtime)
+            overlapping_threads(3 if queue else 20)
         runs.append(run)
     events = events_of(tmp_path, *runs)
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from npusim import _patches
-from npusim._patches.table import PATCHES
+from npusim._patches.table import PATCHES, patch_for
 
 TESTS = Path(__file__).parents[1]
 INSTALLS = {"cuda": ("cuda",), "npu": ("npu",), "transfer": ("npu", "torch_npu.contrib.transfer_to_npu")}

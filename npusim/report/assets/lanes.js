@@ -27,19 +27,19 @@ function firstWhere(list, isPast) {
 }
 
 function layOut(simulation, calls) {
-  const host = newLane("host");
+  const hosts = simulation.hosts.map((label) => newLane(label));
   const queues = new Map(simulation.queues.map((queue) => [queue.label, { ...newLane(queue.label), ...queue }]));
   const streams = simulation.streams.map((stream) => ({ ...newLane(stream.label), ...stream }));
-  const tasks = readTasks(simulation.tasks, calls, host, queues, streams);
+  const tasks = readTasks(simulation.tasks, calls, hosts, queues, streams);
   const steps = readSteps(simulation.steps, calls);
   const ofCategory = (...categories) => steps.filter((step) => categories.includes(step.call.category));
   for (const step of ofCategory("wait", "work")) {
-    step.main = addSlice(host, step, step.start, step.end, step.call.category);
+    step.main = addSlice(hosts[step.host], step, step.start, step.end, step.call.category);
   }
-  host.slices.sort((a, b) => a.start - b.start || a.end - b.end);
+  for (const host of hosts) host.slices.sort((a, b) => a.start - b.start || a.end - b.end);
   const lanes = [
     ...inRows("ranges", ofCategory("range")),
-    host,
+    ...hosts,
     ...inRows("awaiting", ofCategory("await")),
     ...(queues.size ? queues.values() : [newLane("task queue (off)")]),
     ...[...queues.values()].flatMap(depthGraph),
@@ -49,10 +49,10 @@ function layOut(simulation, calls) {
   const items = [...tasks.values(), ...steps].filter((item) => item.main);
   const waiters = items.filter((item) => tasks.has(item.after)).sort((a, b) => a.end - b.end);
   const arrows = waiters.map((item) => ({ from: tasks.get(item.after).main, to: item.main }));
-  return { lanes, host, tasks, items, arrows, start: simulation.start, end: simulation.end };
+  return { lanes, host: hosts[0], tasks, items, arrows, start: simulation.start, end: simulation.end };
 }
 
-function readTasks(columns, calls, host, queues, streams) {
+function readTasks(columns, calls, hosts, queues, streams) {
   const tasks = new Map();
   columns.id.forEach((id, row) => {
     const stream = streams[columns.stream[row]];
@@ -63,7 +63,7 @@ function readTasks(columns, calls, host, queues, streams) {
     const end = start + columns.duration[row];
     const [bytes, after, critical] = [columns.bytes[row], columns.after[row], columns.critical[row]];
     const task = { id, call, issued, submitted, start, end, bytes, after, critical, slices: [], main: null };
-    addSlice(host, task, issued - stream.issue, issued, "issue");
+    addSlice(hosts[columns.host[row]], task, issued - stream.issue, issued, "issue");
     const queue = queues.get(stream.queue);
     if (queue) addSlice(queue, task, submitted - queue.submit, submitted, "issue");
     // A wait takes no time of its own, so it is shown for as long as it holds its stream up.
@@ -77,6 +77,7 @@ function readTasks(columns, calls, host, queues, streams) {
 function readSteps(columns, calls) {
   return columns.call.map((call, row) => ({
     call: calls[call],
+    host: columns.host[row],
     start: columns.start[row],
     end: columns.end[row],
     bytes: columns.bytes[row],
