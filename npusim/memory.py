@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from npurt import Runtime, current_runtime
+from npurt import Runtime, WaitCause, current_runtime
 from npurt.allocator.caching import CachingAllocator
 from npurt.allocator.config import update_config
 from npurt.allocator.pinned import PinnedAllocator
@@ -177,10 +177,14 @@ def reset_accumulated_host_memory_stats() -> None:
         allocator.stats.reset_totals()
 
 
+_HOST_EMPTY_CACHE = WaitCause("host_empty_cache")
+
+
 def host_empty_cache() -> None:
-    """Release the cached pinned blocks that no stream may still use."""
-    with _host_allocator() as allocator:
-        allocator.empty_cache()
+    """Release the cached pinned blocks that no stream may still use. On CUDA, that synchronises the device."""
+    with _observed() as runtime:
+        if runtime.memory.pinned_allocator.empty_cache() and runtime.profile.platform == "cuda":
+            runtime.waits.synchronize_device(runtime.host.current_device(), _HOST_EMPTY_CACHE)
 
 
 # Controls

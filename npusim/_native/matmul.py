@@ -18,6 +18,7 @@ from npusim._native.operators import allocate_beside, check_numbers, check_same_
 from npusim._native.traits import check_writable, marked, names_of
 from npusim._support import npu_options
 from npusim._support.npu_options import CubeMathType
+from npusim._tensors.platforms import check_matmul
 from npusim._tensors.storage import Array
 
 if TYPE_CHECKING:
@@ -76,6 +77,8 @@ def product(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tenso
     check_same_device(tensors)
     layout, flops = _result_of(input.layout, other.layout)
     shape, dtype = layout.shape, layout.dtype
+    if input.storage.device != HOST and flops:
+        check_matmul(input.storage.runtime.profile, dtype, len(input.layout.shape), len(other.layout.shape))
     prepare: Callable[[Array], Array] = partial(widened, dtype=dtype)
     if dtype is dtypes.float32 and input.storage.device != HOST:
         prepare = _FLOAT32_OPERANDS[npu_options.cube_math_type()]

@@ -68,6 +68,7 @@ def plan_kernel(
     workspace: int = 0,
     waits_before: bool = False,
     waits_after: bool = False,
+    waits_in_library: bool = False,
     takes_any_dtype: bool = False,
 ) -> KernelPlan:
     """Plan a kernel, or raise if the device's operators lack one of its dtypes.
@@ -75,7 +76,8 @@ def plan_kernel(
     `flops` defaults to one for each element of the largest operand, and `duration_ns` to what the profile gives
     for that and the bytes moved. `workspace` is how many bytes of scratch memory each run allocates.
     With `waits_before` the host synchronises with the stream before it queues the kernel, as when it checks an
-    operand. With `waits_after` it does so afterwards, as when it reads a status.
+    operand. With `waits_after` it does so afterwards, as when it reads a status. `waits_in_library` is a wait
+    before the kernel that PyTorch's sync debug mode cannot object to.
     """
     if not takes_any_dtype:
         check_dtypes(profile, (operand.layout.dtype for operand in operands))
@@ -90,7 +92,9 @@ def plan_kernel(
         writes=tuple(position for position, operand in enumerate(operands) if operand.use.writes),
         indexed=next((position for position, operand in enumerate(operands) if operand.is_indexed), None),
         workspace=workspace,
-        wait_before=WaitCause(name) if waits_before else None,
+        wait_before=WaitCause(name, hidden_from_pytorch=not waits_before)
+        if waits_before or waits_in_library
+        else None,
         wait_after=WaitCause(name) if waits_after else None,
     )
 

@@ -51,10 +51,10 @@ def test_only_ascend_defers_a_block_recorded_on_its_own_stream(rules, reused):
 @pytest.mark.parametrize(("rules", "syncs"), [(CUDA, 0), (ASCEND, 1)])
 def test_only_ascend_waits_for_the_device_to_release(rules, syncs):
     allocator = make(rules)
-    assert allocator.empty_cache() is False
+    assert allocator.empty_cache().plain_segments is False
     assert allocator.backend.device_syncs == syncs
     allocator.free(allocator.allocate(1, 0, None))
-    assert allocator.empty_cache() is True
+    assert allocator.empty_cache().plain_segments is True
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from npusim._tensors.launching import KernelPlan, Operand, Use, plan_kernel
 from npusim._tensors.storage import View
 from npusim.torch._backend import generators, storage
 from npusim.torch._ops.operator import Operator
-from npusim.torch._ops.spec import Arguments, never
+from npusim.torch._ops.spec import Arguments, Condition, never
 
 
 class Argument(NamedTuple):
@@ -71,14 +71,19 @@ class Call:
             operands[0] = operands[0]._replace(is_indexed=True)
         operands += [Operand(layout, Use.WRITE) for layout in outputs]
         workspace = spec.workspace.get(profile.platform)
+
+        def holds(conditions: Mapping[str, Condition]) -> bool:
+            return conditions.get(profile.platform, never)(self.named)
+
         return plan_kernel(
             profile,
             spec.trace_name or self.operator.base,
             operands,
             flops=None if spec.flops is None else spec.flops(self.named, outputs),
             workspace=0 if workspace is None else workspace(self.named),
-            waits_before=spec.waits_before.get(profile.platform, never)(self.named),
-            waits_after=spec.waits_after.get(profile.platform, never)(self.named),
+            waits_before=holds(spec.waits_before),
+            waits_after=holds(spec.waits_after) or holds(spec.falls_back_to_cpu),
+            waits_in_library=holds(spec.waits_in_library),
         )
 
     def misplaced(self) -> tuple[str, torch.Tensor] | None:
@@ -110,8 +115,16 @@ class Call:
     def check_dtype(self) -> None:
         """Raise the error that hardware gives if it has no kernel for the call's dtype."""
         missing = self.operator.spec.missing_kernel.get(self.runtime.profile.platform)
-        if missing is not None and self.arguments:
-            first = self.arguments[0]
-            if first.tensor.dtype in missing.dtypes:
-                scalar_type = first.view.layout.dtype.scalar_type
-                raise NotImplementedError(f"\"{missing.kernel}\" not implemented for '{scalar_type}'")
+        # A call with no elements returns before any kernel looks at the dtype.
+        if missing is None or not self.arguments or not all(each.tensor.numel() for each in self._inputs()):
+            return
+        dtype = self.arguments[0].tensor.dtype
+        if self.operator.elementwise and len(self.args) > 1:
+            try:
+                dtype = torch.result_type(*self.args[:2])
+            except RuntimeError:
+                return  # The CPU's kernel raises the same.
+        missing(self.named).check(storage.simulated_dtype(dtype))
+
+    def _inputs(self) -> list[Argument]:
+        return [argument for argument in self.arguments if argument.name not in self.operator.outs]

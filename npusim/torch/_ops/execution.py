@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from npusim._tensors.indexed import Selection
-from npusim.torch._compat import private
+from npusim.torch._compat import drawing, private, settings
 from npusim.torch._compat.private import no_torch_function, torch_function_mode_is_on
 from npusim.torch._ops.operator import Operator
 from npusim.torch._ops.spec import Arguments, Kernel
@@ -50,7 +50,7 @@ class Form:
 
     The last values are options, with the names `option_names`. The aliases of the new results come after those
     of the arguments. They are either passed as the options `outs`, or given copies of the kernel's own results
-    at the places `copied`.
+    at the places `copied`. `settings` are PyTorch's, as they were when the call was made.
     """
 
     operator: Operator
@@ -58,6 +58,7 @@ class Form:
     option_names: tuple[str, ...]
     outs: tuple[str, ...]
     copied: tuple[int, ...]
+    settings: settings.Settings
 
     def arguments(self, values: list[Any], aliases: Sequence[torch.Tensor]) -> tuple[list[Any], Arguments]:
         for slot, alias in zip(self.slots, aliases, strict=False):
@@ -75,7 +76,12 @@ class Form:
         elif targets:
             args = [kernel, self.copied, targets, *args]
             kernel = _copying_results
-        call_on_cpu(kernel, args, options)
+        now = self.operator.read_settings()
+        if now == self.settings:
+            call_on_cpu(kernel, args, options)
+        else:
+            with settings.changed(now, self.settings):
+                call_on_cpu(kernel, args, options)
 
     def select(self, values: list[Any], *aliases: torch.Tensor) -> Selection:
         assert self.operator.spec.select is not None
@@ -94,21 +100,16 @@ def call_on_cpu(kernel: Kernel, args: Sequence[Any], options: Arguments) -> Any:
 
 
 def seeded(operator: Operator, kernel: Kernel, seed: int, /, *values: Any, **options: Any) -> Any:
-    """Run a random kernel from a seed, and leave the CPU's generator as it was."""
+    """Run a random kernel from a seed, without touching the CPU's generator."""
     if operator.spec.takes_seed:
         return kernel(*values, **options, seed=seed)
+    generator = private.CpuGenerator().manual_seed(seed)
     if "generator" in operator.names:
-        generator = private.CpuGenerator().manual_seed(seed)
         position = operator.names.index("generator")
         if position < len(values):
             return kernel(*values[:position], generator, *values[position + 1 :], **options)
         return kernel(*values, **{**options, "generator": generator})
-    state = torch.default_generator.get_state()
-    torch.default_generator.manual_seed(seed)
-    try:
-        return kernel(*values, **options)
-    finally:
-        torch.default_generator.set_state(state)
+    return drawing.with_generator(generator, kernel, *values, **options)
 
 
 def _copying_results(

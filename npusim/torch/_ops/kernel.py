@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import torch
-
 from npurt import Runtime, current_runtime
 from npusim._tensors import copying
 from npusim._tensors.launching import launch
@@ -24,8 +22,6 @@ from npusim.torch._ops.spec import Arguments, Kernel
 
 CACHED_PLANS = 2048  # for each operator
 
-_default_dtype = torch.get_default_dtype
-
 
 def queueing(name: str) -> Kernel:
     """The device's kernel for an overload. It learns about the operator at its first call."""
@@ -40,7 +36,7 @@ def queueing(name: str) -> Kernel:
         if known is None:
             known = operator(name)
         runtime = current_runtime()
-        signature: list[Any] = [runtime.data, _default_dtype()]
+        signature: list[Any] = [runtime.data, known.read_settings()]
         views: list[View] = []
         values = gather(args, runtime, known, signature, views)
         if options:

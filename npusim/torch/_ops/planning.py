@@ -46,7 +46,8 @@ class Plan:
             if operator.outs and not operator.fills_outs_as_given:
                 self.cpu_kernel = partial(execution.through_scratch, self.cpu_kernel, operator.outs)
         copied = tuple(result.position for result in trial.fresh)
-        self.form = Form(operator, tuple(_slots(call, on_device=True)), tuple(call.options), outs, copied)
+        slots = tuple(_slots(call, on_device=True))
+        self.form = Form(operator, slots, tuple(call.options), outs, copied, operator.read_settings())
         self.host_slots = tuple(_slots(call, on_device=False))
 
 

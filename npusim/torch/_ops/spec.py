@@ -9,11 +9,12 @@ import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from npusim._layout import Layout
 from npusim._tensors.indexed import Selection
 from npusim._tensors.launching import Use
+from npusim._tensors.platforms import MissingKernel
 
 Kernel: TypeAlias = Callable[..., Any]
 # A call's arguments by name. The dispatcher leaves out those that have their defaults.
@@ -44,13 +45,6 @@ class Overlap(enum.Enum):
     # As `ELEMENTWISE`, for the tensors at one position in each of several lists.
     FOR_EACH = enum.auto()
     FORBIDDEN = enum.auto()
-
-
-class MissingKernel(NamedTuple):
-    """The dtypes for which hardware has no kernel, and the name that PyTorch's error gives that kernel."""
-
-    kernel: str
-    dtypes: frozenset[Any]
 
 
 @dataclass(frozen=True)
@@ -101,6 +95,10 @@ class OperatorSpec:
     """Whether the host synchronises with the stream before the kernel is queued, as to check an operand."""
     waits_after: Mapping[str, Condition] = field(default_factory=dict)
     """Whether it does so afterwards, as to read a status."""
+    waits_in_library: Mapping[str, Condition] = field(default_factory=dict)
+    """As `waits_before`, but inside a library such as cuSOLVER, where sync debug mode does not see it."""
+    falls_back_to_cpu: Mapping[str, Condition] = field(default_factory=dict)
+    """Whether the host downloads the operands, computes, and uploads the results, all by blocking copies."""
 
     # Random numbers
 
@@ -120,8 +118,8 @@ class OperatorSpec:
 
     # Dtypes
 
-    missing_kernel: Mapping[str, MissingKernel] = field(default_factory=dict)
-    """For the dtype of the first tensor. What the CPU's kernel refuses is refused too."""
+    missing_kernel: Mapping[str, Callable[[Arguments], MissingKernel]] = field(default_factory=dict)
+    """For the dtype that it computes in. What the CPU's kernel refuses is refused too."""
 
     # The CPU's kernel
 
@@ -149,6 +147,7 @@ class OperatorSpec:
 # What each definition gave, by its name or its pattern.
 _by_name: dict[str, dict[str, Any]] = {}
 _by_pattern: dict[str, dict[str, Any]] = {}
+_amendments: dict[str, dict[str, Any]] = {}
 
 
 def define(names: str, namespace: str = "aten", **fields: Any) -> None:
@@ -166,6 +165,13 @@ def define(names: str, namespace: str = "aten", **fields: Any) -> None:
         table[name] = fields
 
 
+def amend(names: str, **fields: Any) -> None:
+    """Add fields to the records of aten operators, for a fact that a platform lists across all families."""
+    OperatorSpec(**fields)
+    for short in names.split():
+        _amendments.setdefault(f"aten::{short}", {}).update(fields)
+
+
 def spec_for(name: str) -> OperatorSpec:
     """The record of an overload, named as the dispatcher does: "aten::add.Tensor", or "aten::mm"."""
     base, _, overload = name.partition(".")
@@ -173,14 +179,14 @@ def spec_for(name: str) -> OperatorSpec:
     for pattern, of_family in _by_pattern.items():
         if fnmatchcase(base, pattern):
             fields |= of_family
-    fields |= _by_name.get(base, {})
-    fields |= _by_name.get(f"{base}.{overload or 'default'}", {})
+    for exact in (base, f"{base}.{overload or 'default'}"):
+        fields |= _by_name.get(exact, {}) | _amendments.get(exact, {})
     return OperatorSpec(**fields) if fields else _DEFAULTS
 
 
 def defined_names() -> list[str]:
     """Every name and pattern that has a record."""
-    return [*_by_name, *_by_pattern]
+    return [*_by_name, *_by_pattern, *_amendments]
 
 
 _DEFAULTS = OperatorSpec()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from npurt.allocator import diagnosis, expandable
 from npurt.allocator.backend import Backend
@@ -19,6 +19,13 @@ from npurt.support.errors import OutOfMemoryError
 IMPOSSIBLE_REQUEST = 1 << 60
 LAZY_EVENTS = 512  # multi_stream_lazy_reclaim polls before a search only when more than this many are pending
 ALIGNED_REQUEST = 2 * MIB
+
+
+class Released(NamedTuple):
+    """Whether a flush freed a plain segment, and the streams of the expandable segments that it shrank."""
+
+    plain_segments: bool
+    unmapped_streams: tuple[int, ...]
 
 
 class CachingAllocator:
@@ -268,19 +275,22 @@ class CachingAllocator:
 
     # Giving memory back
 
-    def empty_cache(self, site: Any = None) -> bool:
-        """Wait for every deferred free, then release all that is wholly free. True if there was any."""
-        before = self.reserved
+    def empty_cache(self, site: Any = None) -> Released:
+        """Wait for every deferred free, then release all that is wholly free."""
+        has_freed = False
+        streams: dict[int, None] = {}
         self._synchronize()
         self.stats.flushes += 1
         self.poll(wait=True)
         for pool in self.pools():
             for block in list(pool.blocks(MIB)):
                 if block.segment.page:
-                    expandable.unmap_pages(self.segments, block, site)
+                    if expandable.unmap_pages(self.segments, block, site):
+                        streams[pool.stream] = None
                 elif block.is_whole_segment:
                     self._release(block, site)
-        return self.reserved < before
+                    has_freed = True
+        return Released(has_freed, tuple(streams))
 
     def _synchronize(self) -> None:
         if self.rules.syncs_before_release:

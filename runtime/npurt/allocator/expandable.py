@@ -85,15 +85,18 @@ def map_front(segments: Segments, gap: Block, size: int, site: Any) -> Block | N
     return before if joins_before else block
 
 
-def unmap_pages(segments: Segments, block: Block, site: Any) -> None:
-    """Unmap the whole pages inside a free block, and release its range if nothing else is mapped there."""
+def unmap_pages(segments: Segments, block: Block, site: Any) -> bool:
+    """Unmap the whole pages inside a free block, and say whether there were any.
+
+    Its range is released if nothing else is mapped there.
+    """
     segment = block.segment
     pool = segment.pool
     page = segment.page
     head = (segment.extent.address - block.address) % page
     size = (block.size - head) // page * page
     if size <= 0:
-        return
+        return False
     segments.unmap(segment, block.address + head, size, site)
     pool.remove(block)
     if head:
@@ -111,6 +114,7 @@ def unmap_pages(segments: Segments, block: Block, site: Any) -> None:
         add_gap(gap)
     if segment.first.next is None:
         segments.release(segment, site)
+    return True
 
 
 def add_gap(gap: Block) -> None:

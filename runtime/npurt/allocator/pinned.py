@@ -63,7 +63,7 @@ class PinnedAllocator:
         self.rules = rules
         self.config = config
         self.stats = PinnedStats()
-        self._free: dict[int, list[PinnedBlock]] = {}  # by size; the last one freed is the first reused
+        self._free: dict[int, list[PinnedBlock]] = {}  # by size class; the last one freed is the first reused
         self._events: deque[tuple[Any, PinnedBlock]] = deque()
 
     def allocate(self, nbytes: int, site: Any) -> PinnedBlock:
@@ -71,12 +71,19 @@ class PinnedAllocator:
         if self._events:
             self._poll()
         exact = nbytes > self.config.pinned_max_round or nbytes > self.config.pinned_max_cached
-        size = nbytes if exact else 1 << (nbytes - 1).bit_length()
-        cached = self._free.get(size)
-        block = cached.pop() if cached else self._grow(size)
+        size = nbytes if exact else _size_class(nbytes)
+        block = self._take_cached(size) or self._grow(size)
         self.stats.active_requests.add(1)
-        self.stats.active_bytes.add(size)
+        self.stats.active_bytes.add(block.size)
         return block
+
+    def _take_cached(self, size: int) -> PinnedBlock | None:
+        """Blocks that were not rounded share their class with others, some of which are too small."""
+        cached = self._free.get(_size_class(size), [])
+        for position in reversed(range(len(cached))):
+            if cached[position].size >= size:
+                return cached.pop(position)
+        return None
 
     def _grow(self, size: int) -> PinnedBlock:
         extent = self.backend.malloc(size)
@@ -102,13 +109,15 @@ class PinnedAllocator:
             self._events.append((self.backend.record(stream), block))
         block.streams = []
 
-    def empty_cache(self) -> None:
-        """Release the cached blocks. Those that still wait for a stream stay."""
+    def empty_cache(self) -> bool:
+        """Release the cached blocks, and say whether there were any. Those that still wait for a stream stay."""
+        before = self.stats.allocated_bytes.current
         self._poll()
         for blocks in self._free.values():
             for block in blocks:
                 self._release(block)
         self._free.clear()
+        return self.stats.allocated_bytes.current < before
 
     def _poll(self) -> None:
         """One queue serves all streams, so an unfinished event holds back every later one."""
@@ -125,9 +134,13 @@ class PinnedAllocator:
         if block.size > self.config.pinned_max_cached:
             self._release(block)
         else:
-            self._free.setdefault(block.size, []).append(block)
+            self._free.setdefault(_size_class(block.size), []).append(block)
 
     def _release(self, block: PinnedBlock) -> None:
         self.stats.allocations.add(-1)
         self.stats.allocated_bytes.add(-block.size)
         self.backend.release(block.extent)
+
+
+def _size_class(nbytes: int) -> int:
+    return 1 << (nbytes - 1).bit_length()

@@ -169,8 +169,13 @@ class Memory:
             for index, allocator in list(self.allocators.items()):
                 released = allocator.empty_cache()
                 self._sample(allocator)
-                if released or allocator.rules.empty_cache_always_syncs:
+                if released.plain_segments or allocator.rules.empty_cache_always_syncs:
                     self._driver.waits.synchronize_device(index, wait_causes.EMPTY_CACHE)
+                    continue
+                # Unmapping pages waits only for the stream that their segment belongs to.
+                for handle in released.unmapped_streams:
+                    if (point := self._driver.stream(handle).point()) is not None:
+                        self._driver.waits.synchronize_point(point, wait_causes.EMPTY_CACHE)
 
     def _allocator_of(self, allocation: Allocation) -> CachingAllocator | PinnedAllocator:
         return self.pinned_allocator if allocation.device == HOST else self.allocators[allocation.device]

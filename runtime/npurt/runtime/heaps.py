@@ -69,8 +69,10 @@ class Heap:
 
     def unmap(self, extent: Mapping, address: int, size: int) -> None:
         driver = self._driver
-        # These addresses will be used again, so the driver first waits for whatever may still touch them.
-        driver.waits.block_without_order(driver.devices.last_tasks(), wait_causes.ALLOCATOR_UNMAP)
+        # These addresses will be used again, so the tasks that may still touch them must run first.
+        unfinished = (task for stream in driver.devices.streams() for task in stream.unfinished())
+        users = [task for task in unfinished if _touches(task, address, address + size)]
+        driver.waits.block_without_order(users, wait_causes.ALLOCATOR_UNMAP)
         driver.checker.released(extent, regions.dense(address, size))
         extent.discard(address, size)
         self.used -= size
@@ -91,3 +93,8 @@ class Heap:
 
     def now(self) -> int:
         return self._driver.schedule.host.now
+
+
+def _touches(task: Task, start: int, end: int) -> bool:
+    spans = () if task.command is None else (*task.command.reads, *task.command.writes)
+    return any(span.region.start < end and start < span.region.end for span in spans)

@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 
 from npusim.torch._ops.aten import (
+    ascend_fallbacks,
     attention,
     convolutions,
     copies,
@@ -13,6 +14,7 @@ from npusim.torch._ops.aten import (
     losses,
     normalization,
     products,
+    quantization,
     random,
     recurrent,
     reductions,

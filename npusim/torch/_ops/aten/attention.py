@@ -14,11 +14,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from npurt import WaitCause, current_runtime
 from npusim._layout import Layout
 from npusim.torch._compat import private
 from npusim.torch._ops.aten.random import kept, scaled
-from npusim.torch._ops.aten.shared import hidden_from_subclasses
+from npusim.torch._ops.aten.shared import hidden_from_subclasses, synchronize
 from npusim.torch._ops.spec import Arguments, define
 
 _choose = private.kernel_for("aten::_fused_sdp_choice", "CPU")
@@ -149,9 +148,7 @@ def _flops(arguments: Arguments, outputs: Sequence[Layout]) -> int:
 
 def _mask_is_left_aligned(tensor: Tensor, mask: Tensor) -> bool:
     """`nn.TransformerEncoder` asks this before it turns to nested tensors, which the device lacks."""
-    runtime = current_runtime()
-    stream = runtime.host.current_stream(mask.get_device())
-    runtime.waits.synchronize_stream(stream, WaitCause("a check of the padding mask"))
+    synchronize(mask, "a check of the padding mask")
     return False
 
 

@@ -1,4 +1,4 @@
-"""Convolutions, pooling and padding."""
+"""Convolutions, pooling, padding and resampling."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
+import torch
+
 from npusim._layout import Layout
 from npusim._tensors.launching import Use
-from npusim.torch._ops.aten.shared import using
+from npusim._tensors.platforms import INTEGERS, MissingKernel, refusing
+from npusim.torch._ops.aten.shared import cuda_lacks, using
 from npusim.torch._ops.spec import Arguments, define
 
 
@@ -42,9 +45,27 @@ def _check_pooling_indices(dimensions: int, arguments: Arguments) -> None:
             raise IndexError(f"a pooling index is out of range for a plane of {plane} elements")
 
 
+def _kernel_on_cuda(arguments: Arguments) -> MissingKernel:
+    if arguments["input"].dtype in (torch.int16, torch.int64):
+        return refusing("getCudnnDataTypeFromScalarType() not supported for {Dtype}", INTEGERS)
+    return refusing("GET was unable to find an engine to execute this computation", INTEGERS)
+
+
 _convolution = partial(define, is_one_kernel=True, flops=_flops, is_slow_in_float16=True)
-_convolution("convolution _convolution")
+_convolution("convolution _convolution", missing_kernel={"cuda": _kernel_on_cuda})
 _convolution("convolution_backward", uses=_backward_uses)
+
+define("avg_pool2d", missing_kernel=cuda_lacks("avg_pool2d_out_cuda_frame", INTEGERS))
+define("avg_pool3d", missing_kernel=cuda_lacks("avg_pool3d_out_cuda", INTEGERS))
+define(
+    "max_pool2d_with_indices", missing_kernel=cuda_lacks("max_pool2d_with_indices_out_cuda_frame", INTEGERS)
+)
+define("max_pool3d_with_indices", missing_kernel=cuda_lacks("max_pool3d_with_indices_out_frame", INTEGERS))
+define(
+    "upsample_bilinear2d _upsample_bilinear2d_aa",
+    missing_kernel=cuda_lacks("upsample_bilinear2d_out_frame", "uint8"),
+)
+define("upsample_bicubic2d", missing_kernel=cuda_lacks("upsample_bicubic2d_out_frame", "uint8"))
 
 # A pooling's or a padding's gradient takes the input for its shape alone.
 _INPUT_FOR_SHAPE = using(Use.SHAPE_ONLY, "self")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from npusim._tensors.launching import Use
+from npusim._tensors.platforms import FLOAT8, WIDE_UNSIGNED
 from npusim.torch._backend import transfers
 from npusim.torch._ops import immediate
-from npusim.torch._ops.aten.shared import hidden_from_subclasses, using
+from npusim.torch._ops.aten.shared import cuda_lacks, hidden_from_subclasses, using
 from npusim.torch._ops.spec import Overlap, define
 
 define("copy_", uses=using(Use.WRITE, "self"))
@@ -18,6 +19,7 @@ define(
     "record_stream", own_kernel=hidden_from_subclasses(transfers.record_stream), leaves_values_to_others=True
 )
 
+define("roll", missing_kernel=cuda_lacks("roll_cuda", WIDE_UNSIGNED, FLOAT8))
 define("cat", overlap=Overlap.FORBIDDEN)
 # A size that the caller gives is trusted.
 define("repeat_interleave.Tensor", needs_values=lambda arguments: arguments.get("output_size") is None)

@@ -7,15 +7,31 @@ from typing import Any
 from torch import Tensor
 
 from npusim._tensors.launching import Use
+from npusim._tensors.platforms import FLOAT8, WIDE_UNSIGNED
 from npusim.torch._compat import private
-from npusim.torch._ops.aten.shared import using
+from npusim.torch._ops import immediate
+from npusim.torch._ops.aten.shared import cuda_lacks, reading_value_on_host, using
 from npusim.torch._ops.spec import Kernel, Overlap, define, everywhere
 
 
 def _fill_with_tensor(kernel: Kernel, tensor: Tensor, value: Tensor) -> Any:
-    """PyTorch copies a value that lies in the tensor which it fills."""
+    """PyTorch reads a value from another device on the host, and copies one from the tensor which it fills."""
+    if not value.is_cpu and value.device != tensor.device and not value.dim():
+        return tensor.fill_(immediate.read_number(value, without_data=0))
     is_alias = value.untyped_storage() is tensor.untyped_storage()
     return kernel(tensor, value.clone() if is_alias else value)
+
+
+def _where_on_cuda(kernel: Kernel, *operands: Any, **options: Any) -> Any:
+    """A 0-dim CPU tensor goes up by a blocking copy."""
+    homes = (each.device for each in operands if isinstance(each, Tensor) and not each.is_cpu)
+    home = next(homes, None)
+
+    def uploaded(operand: Any) -> Any:
+        is_host_scalar = isinstance(operand, Tensor) and operand.is_cpu and not operand.dim()
+        return operand.to(home) if is_host_scalar else operand
+
+    return kernel(*map(uploaded, operands), **options)
 
 
 # Every element gets the same value, so the elements may share memory.
@@ -23,7 +39,18 @@ define("fill_ zero_", is_elementwise=True, overlap=Overlap.UNCHECKED, uses=using
 define("fill_.Tensor", prepare=everywhere(_fill_with_tensor))
 define("floor_divide_", is_elementwise=True)
 define("masked_fill_", is_elementwise=True)
+define("masked_fill_.Tensor", prepare={"cuda": reading_value_on_host("aten::masked_fill_.Scalar")})
 define("masked_fill", shaped_by_tensors=True)
+define("where.self where.self_out", prepare={"cuda": _where_on_cuda})
+
+define("abs", missing_kernel=cuda_lacks("abs_cuda", FLOAT8))
+define("addcmul addcmul_", missing_kernel=cuda_lacks("addcmul_cuda", "complex32"))
+define("angle", missing_kernel=cuda_lacks("angle_cuda", "float16 bfloat16"))
+define("mul mul_", missing_kernel=cuda_lacks("mul_cuda", WIDE_UNSIGNED, FLOAT8))
+for name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
+    define(f"{name} {name}_", missing_kernel=cuda_lacks(f"{name}_cuda", WIDE_UNSIGNED))
+for name in ("igamma", "igammac"):
+    define(f"{name} {name}_", missing_kernel=cuda_lacks(f"{name}_cuda", "float16 bfloat16"))
 
 # Python's bindings of these take their arguments just as the schemas do, and parse them faster than the
 # dispatcher's entry.

@@ -12,11 +12,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from npurt import current_runtime
 from npusim._tensors.indexed import Selection
+from npusim._tensors.platforms import WIDE_UNSIGNED, MissingKernel, not_implemented
 from npusim._tensors.storage import Array
+from npusim.torch._backend import pinned
+from npusim.torch._compat import private
+from npusim.torch._ops import immediate
+from npusim.torch._ops.aten.shared import cuda_lacks, reading_value_on_host
 from npusim.torch._ops.spec import Arguments, Kernel, Overlap, define, everywhere, never
 
 _MASKS = (torch.bool, torch.uint8)
+_COMPLEX = "complex64 complex128"
 
 
 def _copy_of(index: torch.Tensor) -> Array:
@@ -82,8 +89,11 @@ def _index_put_on_cuda(
 def _index_put_on_ascend(
     kernel: Kernel, tensor: torch.Tensor, indices: Any, values: Any, accumulate: bool = False, *flags: bool
 ) -> Any:
+    """A masked fill reads its value on the host. Even a Python number is on the device by then."""
     if not _is_masked_fill(indices, values, accumulate):
         indices = _without_masks(tensor, indices)
+    elif isinstance(values, torch.Tensor) and not values.is_cpu:
+        values = private.scalar_tensor(immediate.read_number(values, 0), dtype=values.dtype, device="cpu")
     return kernel(tensor, _on_device(tensor, indices), values, accumulate, *flags)
 
 
@@ -101,8 +111,16 @@ def _without_masks(tensor: torch.Tensor, indices: Sequence[torch.Tensor | None])
                     f"The shape of the mask {list(index.shape)} at index {axis} does not match the shape "
                     f"of the indexed tensor {list(tensor.shape)} at index {dim}"
                 )
-        expanded += index.nonzero().unbind(1)
+        expanded += _positions_of(index, tensor.device).unbind(1)
     return expanded
+
+
+def _positions_of(mask: torch.Tensor, home: torch.device) -> torch.Tensor:
+    """CUDA sends the positions in a CPU mask up from pinned memory, so the host does not wait."""
+    positions = mask.nonzero()
+    if mask.is_cpu and home.type != "cpu" and current_runtime().profile.platform == "cuda":
+        return pinned.copy_of(positions).to(home, non_blocking=True)
+    return positions
 
 
 def _on_device(tensor: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -115,19 +133,27 @@ def _on_device(tensor: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> 
     return [index if index is None or index.device == home else index.to(home) for index in indices]
 
 
+def _scatter_kernel_on_cuda(arguments: Arguments) -> MissingKernel:
+    lacking = {"prod": f"bool {_COMPLEX}", "mean": _COMPLEX, "amax": "bool", "amin": "bool"}
+    return not_implemented("cuda_scatter_gather_base_kernel_func", lacking.get(arguments["reduce"], ""))
+
+
 def _indexed(names: str, select: Any, **fields: Any) -> None:
     define(names, select=select, overlap=Overlap.FORBIDDEN, **fields)
 
 
 # It is tagged as having a dynamic shape for the sake of masks, which are indices by the time of the launch.
-_indexed("index", _advanced, needs_values=never)
+_indexed("index", _advanced, needs_values=never, missing_kernel=cuda_lacks("index_cuda", WIDE_UNSIGNED))
 define("index.Tensor index.Tensor_out", prepare=everywhere(_index))
 _indexed("_index_put_impl_", _advanced, trace_name="aten::index_put_")
 define("_index_put_impl_.default", prepare={"cuda": _index_put_on_cuda, "ascend": _index_put_on_ascend})
 _indexed("index_select", _slices, trusts_outs=True)
 _indexed("index_add_ index_copy_ index_reduce_ embedding_renorm_", _slices)
 _indexed("index_fill_", _slices, shaped_by_tensors=True)
+define("index_fill_.int_Tensor", prepare=everywhere(reading_value_on_host("aten::index_fill_.int_Scalar")))
 _indexed("_embedding_bag _embedding_bag_forward_only", _slices)
-_indexed("gather scatter_ scatter_add_ scatter_reduce_", _elements)
+_indexed("gather scatter_ scatter_add_", _elements)
+_indexed("scatter_reduce_", _elements, missing_kernel={"cuda": _scatter_kernel_on_cuda})
+define("scatter_reduce", missing_kernel={"cuda": _scatter_kernel_on_cuda})
 _indexed("take put_", _flat)
 define("embedding index_put_", leaves_values_to_others=True)

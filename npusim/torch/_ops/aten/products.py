@@ -10,7 +10,9 @@ import torch
 
 from npusim._layout import Layout
 from npusim._tensors.launching import Use
+from npusim._tensors.platforms import CUDA_PRODUCTS
 from npusim.torch._compat import private
+from npusim.torch._ops.aten.shared import on_cuda
 from npusim.torch._ops.spec import Arguments, Kernel, define
 
 
@@ -49,15 +51,40 @@ def _in_bfloat16(meta_kernel: Kernel, left: Any, right: Any, *args: Any, **optio
     return meta_kernel(left.bfloat16(), right.bfloat16(), *args, **options).to(left.dtype)
 
 
-_product("mm bmm", "self", "mat2", factors=("self", "mat2"))
-_product_with_addend("addmm", "mat1", "mat2", factors=("mat1", "mat2"))
-_product("_addmm_activation", "mat1", "mat2", factors=("mat1", "mat2"))
-_product_with_addend("baddbmm", "batch1", "batch2", factors=("batch1", "batch2"))
-_product_with_addend("addbmm", "batch1", "batch2", factors=("batch1", "batch2"))
-_product_with_addend("addmv", "mat", "vec")
+def _reads_offsets_on_host(arguments: Arguments) -> bool:
+    """CUDA's grouped kernel takes only bfloat16. For the rest, the host launches a product for each group."""
+    return arguments.get("offs") is not None and arguments["self"].dtype != torch.bfloat16
+
+
+def _grouped_on_cuda(kernel: Kernel, left: Any, right: Any, offs: Any = None, *args: Any) -> Any:
+    """The kernel gets a copy of the offsets, since they are not read again after the host's wait."""
+    if _reads_offsets_on_host({"self": left, "offs": offs}):
+        offs = offs.clone()
+    return kernel(left, right, offs, *args)
+
+
+_OF_MATRICES, _OF_BATCHES = on_cuda(CUDA_PRODUCTS[2, 2]), on_cuda(CUDA_PRODUCTS[3, 3])
+_product("mm", "self", "mat2", factors=("self", "mat2"), missing_kernel=_OF_MATRICES)
+_product("bmm", "self", "mat2", factors=("self", "mat2"), missing_kernel=_OF_BATCHES)
+_product_with_addend("addmm", "mat1", "mat2", factors=("mat1", "mat2"), missing_kernel=_OF_MATRICES)
+_product(
+    "_addmm_activation",
+    "mat1",
+    "mat2",
+    factors=("mat1", "mat2"),
+    missing_kernel=_OF_MATRICES,
+    uses=partial(_addend_uses, False),
+)
+_product_with_addend("baddbmm", "batch1", "batch2", factors=("batch1", "batch2"), missing_kernel=_OF_BATCHES)
+_product_with_addend("addbmm", "batch1", "batch2", factors=("batch1", "batch2"), missing_kernel=_OF_MATRICES)
+_product_with_addend("addmv", "mat", "vec", missing_kernel=on_cuda(CUDA_PRODUCTS[2, 1]))
+define("dot vdot", missing_kernel=on_cuda(CUDA_PRODUCTS[1, 1]))
 define("addr", uses=partial(_addend_uses, False))
 _product("_int_mm _scaled_mm", "self", "mat2")
 _product("_grouped_mm", "self", "mat2", is_one_kernel=True, adapt_meta_kernel=_in_bfloat16)
+define(
+    "_grouped_mm.default", prepare={"cuda": _grouped_on_cuda}, waits_before={"cuda": _reads_offsets_on_host}
+)
 
 for name in ("mm", "bmm", "addmm", "baddbmm"):
     define(f"{name}.dtype", composite=partial(_widening, getattr(torch, name)))

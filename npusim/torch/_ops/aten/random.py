@@ -8,9 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from npusim._tensors.launching import Use
+from npusim._tensors.platforms import INTEGERS
 from npusim.torch._compat import private
 from npusim.torch._ops import immediate
-from npusim.torch._ops.spec import Kernel, define
+from npusim.torch._ops.aten.shared import cuda_lacks
+from npusim.torch._ops.spec import Arguments, Kernel, define, everywhere
 
 
 def kept(like: Tensor, rate: float, seed: int) -> Tensor:
@@ -42,9 +45,21 @@ def _normal_checking_std(kernel: Kernel, mean: Any, std: Tensor, **options: Any)
     return kernel(mean, std, **options)
 
 
+def _rrelu_uses(arguments: Arguments) -> dict[str, Use]:
+    """Evaluation draws no noise."""
+    return {} if arguments.get("training", False) else {"noise": Use.SHAPE_ONLY}
+
+
+define("rrelu_with_noise rrelu_with_noise_", uses=_rrelu_uses)
 define("native_dropout.default", cpu_kernel=dropout, takes_seed=True)
+define(
+    "native_dropout_backward",
+    missing_kernel=cuda_lacks("masked_scale", "bool", INTEGERS, "complex32 complex64 complex128"),
+)
 # From torch 2.14 on, CUDA checks `std` on the device.
 define(
     "normal.Tensor_Tensor normal.Tensor_Tensor_out normal.float_Tensor normal.float_Tensor_out",
-    prepare={"cuda": _normal_checking_std} if torch.__version__ < "2.14" else {},
+    prepare=everywhere(_normal_checking_std)
+    if torch.__version__ < "2.14"
+    else {"ascend": _normal_checking_std},
 )

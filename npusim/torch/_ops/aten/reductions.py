@@ -9,8 +9,11 @@ import torch
 from torch import Tensor
 
 from npurt import current_runtime
+from npusim._tensors.launching import Use
+from npusim._tensors.platforms import FLOAT8, WIDE_UNSIGNED
 from npusim.torch._compat import private
-from npusim.torch._ops.spec import Kernel, define, everywhere
+from npusim.torch._ops.aten.shared import cuda_lacks
+from npusim.torch._ops.spec import Arguments, Kernel, define
 
 
 def _equal(kernel: Kernel, first: Tensor, second: Tensor) -> Any:
@@ -20,8 +23,35 @@ def _equal(kernel: Kernel, first: Tensor, second: Tensor) -> Any:
     return first.shape == second.shape and bool(torch.eq(first, second).all())
 
 
+def _equal_on_cuda(kernel: Kernel, first: Tensor, second: Tensor) -> Any:
+    """It reads nothing if there are no elements, or if both tensors are the same ones."""
+    if first.device == second.device and first.shape == second.shape:
+        is_alike = (first.dtype, first.stride(), first.storage_offset()) == (
+            second.dtype,
+            second.stride(),
+            second.storage_offset(),
+        )
+        if not first.numel() or (is_alike and first.untyped_storage() is second.untyped_storage()):
+            return True
+    return _equal(kernel, first, second)
+
+
+def _reads_lengths(arguments: Arguments) -> bool:
+    """The host checks that they add up."""
+    return arguments.get("lengths") is not None and not arguments.get("unsafe", False)
+
+
+def _segment_backward_uses(arguments: Arguments) -> dict[str, Use]:
+    is_linear = arguments["reduce"] in ("sum", "mean")
+    return dict.fromkeys(("data", "output"), Use.SHAPE_ONLY if is_linear else Use.READ)
+
+
+define("_segment_reduce_backward", uses=_segment_backward_uses)
 define("sum mean", is_one_kernel=True)
-define("equal", takes_host_scalars=False, prepare=everywhere(_equal))
+define("equal", takes_host_scalars=False, prepare={"cuda": _equal_on_cuda, "ascend": _equal})
+define("segment_reduce", waits_before={"cuda": _reads_lengths})
+define("all", missing_kernel=cuda_lacks("and_cuda", WIDE_UNSIGNED, FLOAT8, "complex32"))
+define("any", missing_kernel=cuda_lacks("or_cuda", WIDE_UNSIGNED, FLOAT8, "complex32"))
 
 
 class _SharedAmongTies(torch.autograd.Function):

@@ -5,8 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from npusim.torch._ops.spec import Arguments, define, everywhere
+from npurt import WaitCause, current_runtime
+from npusim._tensors.platforms import WIDE_UNSIGNED, MissingKernel, not_implemented, refusing
+from npusim.torch._ops.aten.shared import cuda_lacks, synchronize
+from npusim.torch._ops.spec import Arguments, Kernel, define, everywhere
+
+_LONGEST_FUSED_MODE = 2048
 
 
 def _histogram(values: torch.Tensor, *args: Any) -> torch.Tensor:
@@ -21,6 +27,47 @@ def _has_no_range(arguments: Arguments) -> bool:
     return bool(arguments.get("min", 0) == arguments.get("max", 0))
 
 
-define("histc", waits_after=everywhere(_has_no_range))
+def _histogram_kernel_on_cuda(arguments: Arguments) -> MissingKernel:
+    if arguments["self"].dtype == torch.float16:
+        return refusing("HalfTensor is not supported", "float16")
+    return not_implemented("histc", "bfloat16")
+
+
+def _has_sorter(arguments: Arguments) -> bool:
+    """The host checks that its indices are in range."""
+    return arguments.get("sorter") is not None and bool(arguments["sorter"].numel())
+
+
+def _isin_on_cuda(kernel: Kernel, elements: Any, tests: Any, **options: Any) -> Any:
+    """With many test elements it sorts, and the host waits part of the way. After that only copies are read."""
+    count, test_count = (each.numel() if isinstance(each, Tensor) else 1 for each in (elements, tests))
+    if count and test_count >= int(10 * count**0.145):
+        elements, tests = (each.clone() if isinstance(each, Tensor) else each for each in (elements, tests))
+        if not tests.is_cpu:
+            synchronize(tests, "aten::isin")
+    return kernel(elements, tests, **options)
+
+
+def _has_long_slices(arguments: Arguments) -> bool:
+    """The host then finds each slice's mode with thrust, and uploads it."""
+    values, dim = arguments["self"], arguments.get("dim", -1)
+    return bool(values.numel() and values.dim() and values.size(dim) > _LONGEST_FUSED_MODE)
+
+
+def _mode_on_cuda(kernel: Kernel, values: Tensor, dim: int = -1, *args: Any, **options: Any) -> Any:
+    """Except for booleans, thrust fetches single elements by synchronising with the default stream."""
+    results = kernel(values, dim, *args, **options)
+    if values.dtype != torch.bool and _has_long_slices({"self": values, "dim": dim}):
+        runtime = current_runtime()
+        stream = runtime.devices[values.get_device()].default_stream
+        runtime.waits.synchronize_stream(stream, WaitCause("aten::mode", hidden_from_pytorch=True))
+    return results
+
+
+define("histc", waits_after=everywhere(_has_no_range), missing_kernel={"cuda": _histogram_kernel_on_cuda})
+define("searchsorted", waits_before=everywhere(_has_sorter))
+define("isin", prepare={"cuda": _isin_on_cuda})
+define("mode.default", prepare={"cuda": _mode_on_cuda}, waits_after={"cuda": _has_long_slices})
+define("sort", missing_kernel=cuda_lacks("sort", WIDE_UNSIGNED))
 define("histc.default", cpu_kernel=_histogram)
 define("bincount masked_select nonzero", rereads_operands=True)

@@ -1,0 +1,63 @@
+"""Gives a generator to the operators that a CPU kernel calls, where that kernel takes none itself.
+
+Seeding the CPU's own generator for a while would not do, since other threads draw from it meanwhile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+from npusim.torch._compat import private
+
+_C: Any = torch._C
+_CPU = private.KeySet(private.Key.CPU)
+_MODE_KEYS = private.KeySet(private.Key.Python) | private.KeySet(private.Key.BackendSelect)
+
+
+def with_generator(
+    generator: torch.Generator, kernel: Callable[..., Any], /, *args: Any, **options: Any
+) -> Any:
+    """Call a kernel under `private.plain_dispatch`, with all its random numbers drawn from `generator`."""
+    return _Drawing(generator).around(kernel, *args, **options)
+
+
+class _Drawing:
+    """A dispatch mode. `TorchDispatchMode` itself would import dynamo, and set flags that all threads share."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+
+    def around(self, function: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        excluded = _C._dispatch_tls_local_exclude_set().remove(private.Key.Python)
+        _C._push_on_torch_dispatch_stack(self)
+        try:
+            with _C._ForceDispatchKeyGuard(_MODE_KEYS, excluded):
+                return function(*args, **options)
+        finally:
+            _C._pop_torch_dispatch_stack(None)
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        options = kwargs or {}
+        # The program's own modes lie below this one, and must not see the call.
+        with private.plain_dispatch():
+            position = _position_of_generator(op)
+            if position is None:
+                if op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags:
+                    return op(*args, **options)
+                # It may draw through other operators, as `rand_like` does through `uniform_`.
+                return self.around(op.redispatch, _CPU, *args, **options)
+            if position >= len(args):
+                options = {**options, "generator": options.get("generator") or self._generator}
+            elif args[position] is None:
+                args = (*args[:position], self._generator, *args[position + 1 :])
+            return op(*args, **options)
+
+
+@cache
+def _position_of_generator(op: Any) -> int | None:
+    names = [argument.name for argument in private.schema_of(op).arguments]
+    return names.index("generator") if "generator" in names else None

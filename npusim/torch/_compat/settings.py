@@ -1,0 +1,74 @@
+"""PyTorch's global settings that change what a CPU kernel computes. Most have only private accessors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import torch
+
+Settings: TypeAlias = tuple[Any, ...]
+
+_C: Any = torch._C
+_DENORMAL = math.ulp(0.0)
+
+_default_dtype = torch.get_default_dtype
+_is_deterministic = _C._get_deterministic_algorithms
+_only_warns = _C._get_deterministic_algorithms_warn_only
+_precision = _C._get_fp32_precision_getter
+
+
+def of_every_kernel() -> Settings:
+    """The default dtype, and whether this thread flushes denormals, which only arithmetic can tell."""
+    return _default_dtype(), not _DENORMAL * 2
+
+
+def of_algorithms() -> Settings:
+    """The same, followed by those that pick an algorithm. No elementwise kernel looks at them."""
+    return (
+        *of_every_kernel(),
+        _is_deterministic(),
+        _only_warns(),
+        _C._get_mkldnn_enabled(),
+        _C._get_cpu_allow_fp16_reduced_precision_reduction(),
+        _precision("mkldnn", "matmul"),
+        _precision("mkldnn", "conv"),
+    )
+
+
+@contextmanager
+def changed(before: Settings, wanted: Settings) -> Iterator[None]:
+    """Put some settings in force for a while, in place of those that hold now."""
+    _change(before, wanted)
+    try:
+        yield
+    finally:
+        _change(wanted, before)
+
+
+def _change(old: Settings, new: Settings) -> None:
+    for position, setter in enumerate(_SETTERS[: len(new)]):
+        if old[position] != new[position]:
+            setter(new[position])
+
+
+def _set_precision(kind: str, precision: str) -> None:
+    """A kind's "none" means to follow the backend's setting, and is to be restored wherever that would do."""
+    _C._set_fp32_precision_setter("mkldnn", kind, "none")
+    if _precision("mkldnn", kind) != precision:
+        _C._set_fp32_precision_setter("mkldnn", kind, "ieee" if precision == "none" else precision)
+
+
+# In the order of `of_algorithms`.
+_SETTERS = (
+    _C._set_default_dtype,
+    _C.set_flush_denormal,
+    lambda is_on: _C._set_deterministic_algorithms(is_on, warn_only=_only_warns()),
+    lambda only_warns: _C._set_deterministic_algorithms(_is_deterministic(), warn_only=only_warns),
+    _C._set_mkldnn_enabled,
+    _C._set_cpu_allow_fp16_reduced_precision_reduction,
+    lambda precision: _set_precision("matmul", precision),
+    lambda precision: _set_precision("conv", precision),
+)
