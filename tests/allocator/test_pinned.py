@@ -43,6 +43,16 @@ def test_limits_keep_exact_sizes_and_bypass_the_cache():
     assert allocator.backend.used == 3 * MIB
 
 
+def test_an_unrounded_block_serves_smaller_requests_of_its_class():
+    allocator = make("pinned_max_round_threshold_mb:1")
+    large, small = allocator.allocate(7 * MIB, None), allocator.allocate(5 * MIB, None)
+    allocator.free(large)
+    allocator.free(small)
+    assert allocator.allocate(3 * MIB, None) not in (large, small)
+    assert allocator.allocate(6 * MIB, None) is large
+    assert allocator.stats.active_bytes.current == 10 * MIB
+
+
 def test_empty_cache_leaves_blocks_that_are_in_flight():
     allocator = make()
     idle, busy = allocator.allocate(64, None), allocator.allocate(256, None)

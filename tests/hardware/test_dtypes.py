@@ -14,6 +14,8 @@ NOT_COMPARED = {
     "sparse.mm.reduce": "the device has no sparse tensors",
     "_softmax_backward_data": "the samples' own dtypes disagree",
 }
+# Products over an empty dimension run here, while CUDA fails to scale the float8 addend.
+EMPTY_PRODUCTS_RUN = ("addmm", "addmm.decomposed")
 REFUSING = [name for name, outcomes in RECORDED.items() if ONLY_CPU in outcomes and name not in NOT_COMPARED]
 
 
@@ -36,6 +38,8 @@ def print_disagreements(names):
             with npusim.Simulation(profile="cuda-h100"):
                 actual = dtypes._outcome(operator, "cuda", dtype)
             compared += 1
+            if operator.full_name in EMPTY_PRODUCTS_RUN and dtype.startswith("float8"):
+                expected = f"some samples: {expected}"
             # PyTorch goes on to list the backends that have the operator.
             if actual.partition(" backend. ")[0] != expected.partition(" backend. ")[0]:
                 print(f"{operator.full_name}, {dtype}: {actual} | on the GPU: {expected}")

@@ -22,6 +22,8 @@ import npusim
 import npusim.torch
 
 EXCEPTIONS = {
+    "histogram": "CUDA has no kernel for it",
+    "histogramdd": "CUDA has no kernel for it",
     "sparse.mm.reduce": "the device has no sparse tensors",
     "sparse.sampled_addmm": "the device has no sparse tensors",
     "to_sparse": "the device has no sparse tensors",

@@ -1,5 +1,8 @@
+import threading
+
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import npusim
 from tests.torch_ops.support import errors, issued, names, ones, options, side_stream, synchronises
@@ -88,3 +91,44 @@ def test_an_operator_with_no_kernel_to_run_is_refused_by_name(sim):
     lost = define("lost(Tensor x) -> Tensor", lambda x: x, "XLA")
     with pytest.raises(npusim.NotSimulatedError, match="custom::lost"):
         lost(ones(2))
+
+
+DRAWS = [
+    "torch.rand_like(x)",
+    "torch.randn(64)",
+    "x.clone().uniform_()",
+    "torch.randperm(64).float()",
+    "torch.randint(99, (64,)).float()",
+    "torch.nn.functional.dropout(x)",
+    "torch.bernoulli(x / 2)",
+    "torch.ops.custom.inner(x)",
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_random_operator_does_not_disturb_a_thread_that_draws_meanwhile(sim, draw):
+    drawn = []
+
+    def kernel(x):
+        thread = threading.Thread(target=lambda: drawn.append(torch.rand(1).item()))
+        thread.start()
+        thread.join()
+        return eval(draw)
+
+    define("inner(Tensor x) -> Tensor", torch.rand_like)
+    noise = define("noise(Tensor x) -> Tensor", kernel)
+    torch.library.register_fake("custom::noise", torch.empty_like)
+    torch.manual_seed(0)
+    first, second = noise(ones(64)).tolist(), noise(ones(64)).tolist()
+    drawn.append(torch.rand(1).item())
+    torch.manual_seed(0)
+    assert drawn == [torch.rand(1).item() for _ in range(3)]
+    assert second != first == noise(ones(64)).tolist()
+
+
+@options(schedule="eager")
+def test_the_programs_dispatch_mode_does_not_see_inside_a_kernel(sim):
+    noise = define("noise(Tensor x) -> Tensor", lambda x: torch.rand_like(x) @ x)
+    with FlopCounterMode(display=False) as counter:
+        noise(ones(4, 4)).cpu()
+    assert counter.get_total_flops() == 0

@@ -140,3 +140,17 @@ def test_operators_work_on_private_formats(sim, spelling):
     assert packed.add_(1) is packed
     assert torch_npu.get_npu_format(packed) == 29
     torch.testing.assert_close((packed @ packed.t()).cpu(), (values + 1) @ (values + 1).t())
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "bytes_for_each"),
+    [((64, 4096), 1, 0), ((1, 8192), 1, 20), ((4, 8192), 1, 32), ((128, 8192), 1, 20), ((8192, 4), 0, 48)],
+)
+def test_a_long_sort_takes_scratch_memory(sim, shape, dim, bytes_for_each):
+    """The figures are the sums of the buffers in ATen's SortStable.cu and Sort.cpp, for float32."""
+    values = ones(shape)
+    torch.cuda.reset_peak_memory_stats()
+    kept = values.sort(dim)
+    stats = torch.cuda.memory_stats()
+    scratch = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+    assert scratch == bytes_for_each * kept.values.numel()

@@ -37,6 +37,11 @@ def _backward_uses(arguments: Arguments) -> dict[str, Use]:
     }
 
 
+def _sampler_backward_uses(arguments: Arguments) -> dict[str, Use]:
+    """Only the grid's gradient needs the input."""
+    return {"input": Use.READ if arguments["output_mask"][1] else Use.SHAPE_ONLY}
+
+
 def _check_pooling_indices(dimensions: int, arguments: Arguments) -> None:
     plane = arguments["self"].shape[-dimensions:].numel()
     if arguments["indices"].numel():
@@ -78,3 +83,4 @@ for rank in (2, 3):
     )
     define(f"avg_pool{rank}d_backward _adaptive_avg_pool{rank}d_backward", uses=_INPUT_FOR_SHAPE)
 define("reflection_pad*d_backward replication_pad*d_backward", uses=_INPUT_FOR_SHAPE)
+define("grid_sampler_2d_backward grid_sampler_3d_backward", uses=_sampler_backward_uses)

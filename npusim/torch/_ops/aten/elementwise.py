@@ -43,7 +43,7 @@ define("masked_fill_.Tensor", prepare={"cuda": reading_value_on_host("aten::mask
 define("masked_fill", shaped_by_tensors=True)
 define("where.self where.self_out", prepare={"cuda": _where_on_cuda})
 
-define("abs", missing_kernel=cuda_lacks("abs_cuda", FLOAT8))
+define("abs isinf", missing_kernel=cuda_lacks("abs_cuda", FLOAT8))
 define("addcmul addcmul_", missing_kernel=cuda_lacks("addcmul_cuda", "complex32"))
 define("angle", missing_kernel=cuda_lacks("angle_cuda", "float16 bfloat16"))
 define("mul mul_", missing_kernel=cuda_lacks("mul_cuda", WIDE_UNSIGNED, FLOAT8))

@@ -50,6 +50,7 @@ define("_segment_reduce_backward", uses=_segment_backward_uses)
 define("sum mean", is_one_kernel=True)
 define("equal", takes_host_scalars=False, prepare={"cuda": _equal_on_cuda, "ascend": _equal})
 define("segment_reduce", waits_before={"cuda": _reads_lengths})
+define("linalg_vector_norm", missing_kernel=cuda_lacks("abs_cuda", FLOAT8))
 define("all", missing_kernel=cuda_lacks("and_cuda", WIDE_UNSIGNED, FLOAT8, "complex32"))
 define("any", missing_kernel=cuda_lacks("or_cuda", WIDE_UNSIGNED, FLOAT8, "complex32"))
 

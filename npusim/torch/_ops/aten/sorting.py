@@ -9,10 +9,12 @@ from torch import Tensor
 
 from npurt import WaitCause, current_runtime
 from npusim._tensors.platforms import WIDE_UNSIGNED, MissingKernel, not_implemented, refusing
-from npusim.torch._ops.aten.shared import cuda_lacks, synchronize
+from npusim.torch._ops.aten.shared import cuda_lacks, on_cuda, synchronize
 from npusim.torch._ops.spec import Arguments, Kernel, define, everywhere
 
 _LONGEST_FUSED_MODE = 2048
+_LONGEST_SORT_IN_PLACE = 4096
+_INDEX_BYTES = 8
 
 
 def _histogram(values: torch.Tensor, *args: Any) -> torch.Tensor:
@@ -64,10 +66,38 @@ def _mode_on_cuda(kernel: Kernel, values: Tensor, dim: int = -1, *args: Any, **o
     return results
 
 
+def _sort_workspace(arguments: Arguments) -> int:
+    """The buffers of CUDA's radix sorts, which take one of three forms. cub's small tables are left out."""
+    values, dim = arguments["self"], arguments.get("dim", -1)
+    if not values.dim() or not values.numel() or values.size(dim) <= _LONGEST_SORT_IN_PLACE:
+        return 0
+    count, length = values.numel(), values.size(dim)
+    pair = values.element_size() + _INDEX_BYTES
+    if count == length or length >= 1_000_000:  # one slice at a time
+        scratch = length * (_INDEX_BYTES + pair)
+    elif count // length < 128:  # everything by value, and then by slice
+        scratch = count * (_INDEX_BYTES + 2 * pair)
+    else:  # all slices at once
+        scratch = count * (_INDEX_BYTES + pair)
+    if values.stride(dim) != 1:  # It sorts a transposed copy into transposed results.
+        scratch += count * (values.element_size() + pair)
+    return int(scratch)
+
+
 define("histc", waits_after=everywhere(_has_no_range), missing_kernel={"cuda": _histogram_kernel_on_cuda})
 define("searchsorted", waits_before=everywhere(_has_sorter))
 define("isin", prepare={"cuda": _isin_on_cuda})
 define("mode.default", prepare={"cuda": _mode_on_cuda}, waits_after={"cuda": _has_long_slices})
-define("sort", missing_kernel=cuda_lacks("sort", WIDE_UNSIGNED))
+define("sort", missing_kernel=cuda_lacks("sort", WIDE_UNSIGNED), workspace={"cuda": _sort_workspace})
+for name in (
+    "histogram.bin_ct",
+    "histogram.bins_tensor",
+    "_histogramdd_bin_edges",
+    "_histogramdd_from_bin_tensors",
+):
+    message = f"Could not run 'aten::{name}' with arguments from the 'CUDA' backend. Only the CPU has it."
+    define(
+        name, missing_kernel=on_cuda(refusing(message, "float32 float64")._replace(error=NotImplementedError))
+    )
 define("histc.default", cpu_kernel=_histogram)
 define("bincount masked_select nonzero", rereads_operands=True)
