@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from npurt import Profile
+from npurt import HOST, Profile
 from npusim._layout import dtypes
 from npusim.acl_dtypes import to_acl
+
+if TYPE_CHECKING:
+    from npusim._tensors.storage import View
 
 INTEGERS = "uint8 int8 int16 int32 int64"
 WIDE_UNSIGNED = "uint16 uint32 uint64"
@@ -80,3 +83,17 @@ def assigns_numbers_from_host(profile: Profile) -> bool:
     A CPU tensor fills a slice with no wait, but reaches a single element by a blocking copy.
     """
     return profile.platform == "cuda"
+
+
+def is_equal_unread(first: View, second: View) -> bool:
+    """Whether `equal` answers True with no kernel and no wait, for views of one shape on one device.
+
+    CUDA does if there are no elements, or if both views are of the same ones.
+    """
+    if first.storage.device == HOST or first.storage.runtime.profile.platform != "cuda":
+        return False
+    is_same = first.storage is second.storage and (first.layout, first.offset) == (
+        second.layout,
+        second.offset,
+    )
+    return is_same or not first.layout.numel

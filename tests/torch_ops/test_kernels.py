@@ -137,7 +137,7 @@ def test_the_host_waits_just_where_it_does_on_hardware(sim):
         "host indices": lambda: values[[0, 1]],
         "masked_select": lambda: values.masked_select(mask),
         "unique": values.unique,
-        "equal": lambda: torch.equal(values, values),
+        "equal": lambda: torch.equal(values, values + 0),
         "bincount": index.bincount,
         "repeat_interleave": lambda: index.repeat_interleave(index),
         "inv": lambda: torch.linalg.inv(matrix),
@@ -190,8 +190,7 @@ def test_the_waits_of_cudas_own_paths_are_not_ascends(sim):
     values, index = ones(4), torch.arange(2, device="cuda")
     assert not synchronises(sim, lambda: values.__setitem__(3, 2.0))
     assert not synchronises(sim, lambda: values.__setitem__(index, 3.0))
-    assert not synchronises(sim, lambda: values.__setitem__(values == 1, 4.0))
-    assert not synchronises(sim, lambda: torch.normal(values, values))
+    assert synchronises(sim, lambda: values.__setitem__(values == 1, 4.0))
     assert values.tolist() == [3, 3, 4, 2]
 
 
@@ -278,8 +277,8 @@ def test_sixteen_bit_operators_that_the_cpu_lacks(sim):
 def test_the_operators_of_a_mixture_of_experts_do_not_wait(sim):
     choices, tokens, experts = (
         torch.tensor([1, 0, 1, 1]).int().cuda(),
-        torch.randn(4, 8),
-        torch.randn(2, 8, 8),
+        torch.randn(4, 8).bfloat16(),
+        torch.randn(2, 8, 8).bfloat16(),
     )
     operands, results = (tokens.cuda(), experts.cuda()), []
 

@@ -57,9 +57,9 @@ def observed():
     "change",
     [
         "torch.set_float32_matmul_precision('medium')",
-        "torch.backends.fp32_precision = 'tf32'",
+        "torch.backends.set_flags(_fp32_precision='tf32')",
         "torch.backends.mkldnn.conv.fp32_precision = 'bf16'",
-        "torch.backends.mkldnn.enabled = False",
+        "torch.backends.mkldnn.set_flags(False)",
     ],
 )
 def test_the_choice_of_algorithms(sim, change):

@@ -10,30 +10,22 @@ from torch import Tensor
 
 from npurt import current_runtime
 from npusim._tensors.launching import Use
-from npusim._tensors.platforms import FLOAT8, WIDE_UNSIGNED
+from npusim._tensors.platforms import FLOAT8, WIDE_UNSIGNED, is_equal_unread
+from npusim.torch._backend import storage
 from npusim.torch._compat import private
 from npusim.torch._ops.aten.shared import cuda_lacks
-from npusim.torch._ops.spec import Arguments, Kernel, define
+from npusim.torch._ops.spec import Arguments, Kernel, define, everywhere
 
 
 def _equal(kernel: Kernel, first: Tensor, second: Tensor) -> Any:
     """Hardware compares, reduces, and reads the answer."""
     if first.device != second.device:
         return kernel(first, second)  # It raises the error for that.
-    return first.shape == second.shape and bool(torch.eq(first, second).all())
-
-
-def _equal_on_cuda(kernel: Kernel, first: Tensor, second: Tensor) -> Any:
-    """It reads nothing if there are no elements, or if both tensors are the same ones."""
-    if first.device == second.device and first.shape == second.shape:
-        is_alike = (first.dtype, first.stride(), first.storage_offset()) == (
-            second.dtype,
-            second.stride(),
-            second.storage_offset(),
-        )
-        if not first.numel() or (is_alike and first.untyped_storage() is second.untyped_storage()):
-            return True
-    return _equal(kernel, first, second)
+    if first.shape != second.shape:
+        return False
+    return is_equal_unread(storage.view_of(first), storage.view_of(second)) or bool(
+        torch.eq(first, second).all()
+    )
 
 
 def _reads_lengths(arguments: Arguments) -> bool:
@@ -48,7 +40,7 @@ def _segment_backward_uses(arguments: Arguments) -> dict[str, Use]:
 
 define("_segment_reduce_backward", uses=_segment_backward_uses)
 define("sum mean", is_one_kernel=True)
-define("equal", takes_host_scalars=False, prepare={"cuda": _equal_on_cuda, "ascend": _equal})
+define("equal", takes_host_scalars=False, prepare=everywhere(_equal))
 define("segment_reduce", waits_before={"cuda": _reads_lengths})
 define("linalg_vector_norm", missing_kernel=cuda_lacks("abs_cuda", FLOAT8))
 define("all", missing_kernel=cuda_lacks("and_cuda", WIDE_UNSIGNED, FLOAT8, "complex32"))
