@@ -23,6 +23,7 @@ LINES = {
     "d2h_read_through_array_view": ["counts_host.copy_", "log.append"],
     "d2h_then_strided_h2d": ["parked.copy_", "left = parked[:, :16]"],
     "event_on_wrong_stream": ["params.copy_", "output = params"],
+    "host_mask_taken_for_a_wait": ["scores_host = ", "best = scores_host"],
     "nan_to_int_cast": ["bins = values"],
     "overlapping_shift": ["history[:, 1:] ="],
     "pageable_d2h_blocks": ["history[step].copy_"],
@@ -36,7 +37,8 @@ LINES = {
     "wait_before_record": ["shared.mul_", "output = shared"],
 }
 # Ascend refuses a move to channels-last, and pads 1 MiB into the large pool, past this program's budget.
-CUDA_ONLY = {"channels_last_flat_update", "stream_per_epoch_pools"}
+# It also waits for a mask on the host.
+CUDA_ONLY = {"channels_last_flat_update", "host_mask_taken_for_a_wait", "stream_per_epoch_pools"}
 
 
 def spelt(path, spelling, folder):

@@ -1,4 +1,4 @@
-"""Prints, as JSON, what each of the measured calls waits for under npusim."""
+"""Prints, as JSON, what each of the measured calls waits for under npusim, in the form of waits.json."""
 
 import json
 
@@ -18,9 +18,9 @@ def waits_for(call):
         with npusim.Simulation(profile="cuda-h100", schedule="timed", alloc_conf=call.allocator):
             trials = Trials(call, torch.cuda.Stream(), torch.cuda.Stream())
             trials.seconds()
-            return trials.waits_for(sleep_seconds=1)
+            return {"waits_for": trials.waits_for(sleep_seconds=1), "warns": trials.warns()}
     except Exception as error:
-        return describe(error)
+        return {"error": describe(error)}
 
 
 if __name__ == "__main__":

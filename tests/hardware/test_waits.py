@@ -1,4 +1,7 @@
-"""Under `cuda-h100`, each call makes the host wait for what it waited for on a real H100."""
+"""Under `cuda-h100`, each call makes the host wait for what it waited for on a real H100.
+
+Sync debug mode must warn of the same calls too.
+"""
 
 import json
 import subprocess
@@ -32,7 +35,7 @@ def case(name):
 
 @pytest.mark.parametrize("name", [case(name) for name in RECORDED])
 def test_a_call_waits_as_on_the_gpu(name, simulated):
-    assert simulated[name] == RECORDED[name].get("waits_for", RECORDED[name].get("error"))
+    assert simulated[name] == RECORDED[name]
 
 
 def test_every_call_was_measured():

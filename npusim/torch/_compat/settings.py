@@ -17,6 +17,8 @@ _DENORMAL = math.ulp(0.0)
 _default_dtype = torch.get_default_dtype
 _is_deterministic = _C._get_deterministic_algorithms
 _only_warns = _C._get_deterministic_algorithms_warn_only
+_uses_mkldnn = _C._get_mkldnn_enabled
+_sums_in_float16 = _C._get_cpu_allow_fp16_reduced_precision_reduction
 _precision = _C._get_fp32_precision_getter
 
 
@@ -28,11 +30,12 @@ def of_every_kernel() -> Settings:
 def of_algorithms() -> Settings:
     """The same, followed by those that pick an algorithm. No elementwise kernel looks at them."""
     return (
-        *of_every_kernel(),
+        _default_dtype(),
+        not _DENORMAL * 2,
         _is_deterministic(),
         _only_warns(),
-        _C._get_mkldnn_enabled(),
-        _C._get_cpu_allow_fp16_reduced_precision_reduction(),
+        _uses_mkldnn(),
+        _sums_in_float16(),
         _precision("mkldnn", "matmul"),
         _precision("mkldnn", "conv"),
     )

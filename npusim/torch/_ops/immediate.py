@@ -59,7 +59,10 @@ def run(operator: Operator, synchronises: bool, /, *args: Any, **options: Any) -
     read = [argument.view for argument in call.arguments if argument.use is Use.READ]
     if synchronises:
         counting = call.plan_kernel(())
-        counting = replace(counting, writes=(), wait_after=WaitCause(operator.base))
+        is_in_library = counting.wait_before is not None and counting.wait_before.hidden_from_pytorch
+        counting = replace(
+            counting, writes=(), wait_after=WaitCause(operator.base, hidden_from_pytorch=is_in_library)
+        )
         launch(runtime, call.device, counting, [argument.view for argument in call.arguments], None)
         if not operator.spec.rereads_operands:
             read = []

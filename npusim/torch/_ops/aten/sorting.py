@@ -10,7 +10,7 @@ from torch import Tensor
 from npurt import WaitCause, current_runtime
 from npusim._tensors.platforms import WIDE_UNSIGNED, MissingKernel, not_implemented, refusing
 from npusim.torch._ops.aten.shared import cuda_lacks, on_cuda, synchronize
-from npusim.torch._ops.spec import Arguments, Kernel, define, everywhere
+from npusim.torch._ops.spec import Arguments, Kernel, always, define, everywhere
 
 _LONGEST_FUSED_MODE = 2048
 _LONGEST_SORT_IN_PLACE = 4096
@@ -85,6 +85,8 @@ def _sort_workspace(arguments: Arguments) -> int:
 
 
 define("histc", waits_after=everywhere(_has_no_range), missing_kernel={"cuda": _histogram_kernel_on_cuda})
+# thrust does the counting.
+define("unique_dim", waits_in_library={"cuda": always})
 define("searchsorted", waits_before=everywhere(_has_sorter))
 define("isin", prepare={"cuda": _isin_on_cuda})
 define("mode.default", prepare={"cuda": _mode_on_cuda}, waits_after={"cuda": _has_long_slices})
