@@ -132,3 +132,14 @@ def test_the_programs_dispatch_mode_does_not_see_inside_a_kernel(sim):
     with FlopCounterMode(display=False) as counter:
         noise(ones(4, 4)).cpu()
     assert counter.get_total_flops() == 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_foreign_kernel_may_call_compiled_operators_on_other_kinds_of_tensor(sim):
+    def kernel(x):
+        quantized = torch.quantize_per_tensor(x, 0.5, 0, torch.quint8)
+        return torch.ops.quantized.add(quantized, quantized, 0.5, 0).dequantize()
+
+    assert define("twice(Tensor x) -> Tensor", kernel)(ones(2)).tolist() == [2, 2]
+    pack = torch.ops.quantized.embedding_bag_byte_prepack
+    assert torch.equal(pack(ones(2, 4)).cpu(), pack(torch.ones(2, 4)))

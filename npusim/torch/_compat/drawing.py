@@ -15,6 +15,7 @@ from npusim.torch._compat import private
 
 _C: Any = torch._C
 _CPU = private.KeySet(private.Key.CPU)
+_BACKENDS = _C._dispatch_keyset_full_after(private.Key.BackendSelect)
 _MODE_KEYS = private.KeySet(private.Key.Python) | private.KeySet(private.Key.BackendSelect)
 
 
@@ -49,7 +50,7 @@ class _Drawing:
                 if op.namespace == "aten" and torch.Tag.nondeterministic_seeded not in op.tags:
                     return op(*args, **options)
                 # It may draw through other operators, as `rand_like` does through `uniform_`.
-                return self.around(op.redispatch, _CPU, *args, **options)
+                return self.around(op.redispatch, _backend_keys(args), *args, **options)
             if position >= len(args):
                 options = {**options, "generator": options.get("generator") or self._generator}
             elif args[position] is None:
@@ -61,3 +62,12 @@ class _Drawing:
 def _position_of_generator(op: Any) -> int | None:
     names = [argument.name for argument in private.schema_of(op).arguments]
     return names.index("generator") if "generator" in names else None
+
+
+def _backend_keys(args: Any) -> Any:
+    """The keys that pick an operator's own kernel. A kernel may make sparse or quantized tensors as it goes."""
+    keys = _CPU
+    for value in args:
+        if isinstance(value, torch.Tensor):
+            keys = keys | (private.keys_of(value) & _BACKENDS)
+    return keys
