@@ -9,19 +9,42 @@ import torch
 from torch import Tensor
 
 from npurt import current_runtime
+from npusim._tensors.launching import Use
+from npusim._tensors.platforms import FLOAT8, WIDE_UNSIGNED, is_equal_unread
+from npusim.torch._backend import storage
 from npusim.torch._compat import private
-from npusim.torch._ops.spec import Kernel, define, everywhere
+from npusim.torch._ops.aten.shared import cuda_lacks
+from npusim.torch._ops.spec import Arguments, Kernel, define, everywhere
 
 
 def _equal(kernel: Kernel, first: Tensor, second: Tensor) -> Any:
     """Hardware compares, reduces, and reads the answer."""
     if first.device != second.device:
         return kernel(first, second)  # It raises the error for that.
-    return first.shape == second.shape and bool(torch.eq(first, second).all())
+    if first.shape != second.shape:
+        return False
+    return is_equal_unread(storage.view_of(first), storage.view_of(second)) or bool(
+        torch.eq(first, second).all()
+    )
 
 
+def _reads_lengths(arguments: Arguments) -> bool:
+    """The host checks that they add up."""
+    return arguments.get("lengths") is not None and not arguments.get("unsafe", False)
+
+
+def _segment_backward_uses(arguments: Arguments) -> dict[str, Use]:
+    is_linear = arguments["reduce"] in ("sum", "mean")
+    return dict.fromkeys(("data", "output"), Use.SHAPE_ONLY if is_linear else Use.READ)
+
+
+define("_segment_reduce_backward", uses=_segment_backward_uses)
 define("sum mean", is_one_kernel=True)
 define("equal", takes_host_scalars=False, prepare=everywhere(_equal))
+define("segment_reduce", waits_before={"cuda": _reads_lengths})
+define("linalg_vector_norm", missing_kernel=cuda_lacks("abs_cuda", FLOAT8))
+define("all", missing_kernel=cuda_lacks("and_cuda", WIDE_UNSIGNED, FLOAT8, "complex32"))
+define("any", missing_kernel=cuda_lacks("or_cuda", WIDE_UNSIGNED, FLOAT8, "complex32"))
 
 
 class _SharedAmongTies(torch.autograd.Function):
