@@ -25,6 +25,7 @@ from npusim._native.operators import (
 )
 from npusim._native.traits import Dim, marked, names_of
 from npusim._native.views import distinct_dims
+from npusim._tensors.platforms import is_equal_unread
 from npusim._tensors.storage import Array
 
 if TYPE_CHECKING:
@@ -141,8 +142,10 @@ def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 
 
 def equal(input: Tensor, other: Tensor) -> bool:
-    """Whether shapes and elements are the same. For device tensors, this synchronises the current stream."""
+    """Whether shapes and elements are the same. Comparing on a device synchronises its current stream."""
     for tensor in (input, other):
         check_tensor(tensor, "equal")
     check_same_device((input, other))
-    return input.layout.shape == other.layout.shape and bool(all(arithmetic.eq(input, other)))
+    if input.layout.shape != other.layout.shape:
+        return False
+    return is_equal_unread(input, other) or bool(all(arithmetic.eq(input, other)))

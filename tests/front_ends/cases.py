@@ -73,7 +73,7 @@ CASES = [
     Case(
         "equal on a device",
         BOTH,
-        [ON_DEVICE, *FREED_IN_USE, "t.equal(t)"],
+        [ON_DEVICE, "v = t.clone()", *FREED_IN_USE, "t.equal(v)"],
     ),
     Case(
         "assign a number to a slice on a device",

@@ -83,7 +83,8 @@ def test_reductions_match_pytorch(cuda_simulation, device):
 def test_matmul_matches_pytorch(cuda_simulation, device):
     rng = random.Random(device)
     for _ in range(300):
-        dtype, inner = rng.choice(DTYPES[4:]), rng.randint(1, 3)
+        # CUDA multiplies no integers.
+        dtype, inner = rng.choice(DTYPES[4 if device == "cpu" else 6 :]), rng.randint(1, 3)
         a, b = ([rng.randint(1, 3) for _ in range(rng.randint(0, 4))] for _ in "ab")
         if a and b and rng.random() < 0.9:
             a[-1] = b[max(-2, -len(b))] = inner

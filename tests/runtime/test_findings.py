@@ -208,3 +208,24 @@ def test_a_finished_simulation_holds_only_the_memory_of_its_live_tensors():
     del later
     assert [each() is None for each in pages] == [False, True, True]
     assert (kept * 2).sum().item() == 1 << 23
+
+
+@pytest.mark.parametrize("profile", ["cuda-h100", "ascend-910b"])
+@pytest.mark.parametrize("fix", [None, "record_stream", "wait_stream"])
+def test_unmapping_a_block_that_another_stream_reads_is_found_where_nothing_waits_for_that(profile, fix):
+    with npusim.Simulation(profile, alloc_conf="expandable_segments:True", on_finding="collect") as sim:
+        main, side = npusim.current_stream(), npusim.Stream()
+        x = npusim.ones(1 << 23, device="npu")
+        side.wait_stream(main)
+        with npusim.stream(side):
+            total = x.sum()
+        if fix == "record_stream":
+            x.record_stream(side)
+        elif fix == "wait_stream":
+            main.wait_stream(side)
+        del x
+        npusim.empty_cache()
+        side.synchronize()
+        assert total.item() == 1 << 23
+    expected = ["reuse-after-free"] if profile == "cuda-h100" and fix is None else []
+    assert [finding.kind for finding in sim.findings] == expected

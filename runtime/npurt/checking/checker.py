@@ -257,12 +257,26 @@ class Checker:
         if history.last <= forgotten:
             return
         if life.pool is not None and stream is not life.pool_stream:
+            life.past.pool_stream = life.pool_stream
             life.past.has_other_streams = True
             self._reuse.note_other_stream(FreedAccess(history.newest(), history.is_write, life))
         older = past.get(stream)
         if older is None or older.last <= forgotten:
             older = past[stream] = AccessHistory(stream, history.is_write, True, self._forgotten_through)
         older.absorb(history)
+
+    def check_unmap(self, pages: Allocation) -> None:
+        """Pages are unmapped once their pool's stream is idle. A task that touches them after that faults."""
+        past = Past.of(pages.mapping)
+        own = past.pool_stream
+        if own is None:
+            return
+        host = self._hosts.this_thread.host
+        access = HostAccess(host, pages.region, True, "unmapping cached pages", pages.site, is_free=True)
+        for history in past.histories():
+            if history.stream is not own:
+                ordered = max(host.ordered_through(history.stream), own.ordered_through(history.stream))
+                self._report_newest(history, ordered, access, pages)
 
     def released(self, mapping: Mapping, region: Region) -> None:
         """Drop the past of memory that has gone back to the driver."""

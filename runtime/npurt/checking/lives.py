@@ -18,12 +18,13 @@ Histories: TypeAlias = dict[Stream, AccessHistory]
 class Past:
     """The accesses to the freed allocations of one mapping. Whatever gets their addresses can race with them."""
 
-    __slots__ = ("has_other_streams", "reads", "writes")
+    __slots__ = ("has_other_streams", "pool_stream", "reads", "writes")
 
     def __init__(self) -> None:
         self.reads: Histories = {}
         self.writes: Histories = {}
-        # Whether any was by a stream other than the one whose pool the mapping is in.
+        # Whether any was by a stream other than the one whose pool the mapping is in, and if so that one.
+        self.pool_stream: Stream | None = None
         self.has_other_streams = False
 
     @staticmethod

@@ -198,6 +198,8 @@ def _fix(kind: str, race: Race) -> str:
         )
     if isinstance(later, HostAccess) and later.is_direct:
         return f"call synchronize() on {first} before the direct call"
+    if isinstance(later, HostAccess) and later.is_free:
+        return f"call record_stream() with {first} on the freed tensor before it is freed"
     if kind == "queue-bypass":
         return "drain the task queue just before the direct call, by reading stream.npu_stream, or queue the call"
     if kind == "reuse-after-free" and allocation.device == HOST:

@@ -53,7 +53,8 @@ class Memory:
     def start_device(self, index: int) -> None:
         options = self._options
         capacity = options.memory or options.profile.device.memory
-        heap = Heap(self._driver, AddressSpace(index, options.data), capacity)
+        checks_unmaps = not options.profile.allocator.syncs_before_release
+        heap = Heap(self._driver, AddressSpace(index, options.data), capacity, checks_unmaps)
         allocator = CachingAllocator(heap, options.profile.allocator, self._config(), index)
         allocator.advise = self._advise
         if options.memory_history:

@@ -10,7 +10,8 @@ from npurt.core.devices import Devices
 from npurt.core.streams import Stream
 from npurt.core.tasks import Task
 from npurt.memory import regions
-from npurt.memory.spaces import AddressSpace, Mapping
+from npurt.memory.spaces import AddressSpace, Allocation, Mapping
+from npurt.reporting.sites import here
 from npurt.runtime.issuing import Issuer
 from npurt.runtime.waiting import Waits
 from npurt.scheduling.schedule import Schedule
@@ -33,13 +34,19 @@ class Driver(NamedTuple):
 
 
 class Heap:
-    """An allocator's `Backend`. Its waits take time, but the host learns nothing from them."""
+    """An allocator's `Backend`. Its waits take time, but the host learns nothing from them.
 
-    def __init__(self, driver: Driver, space: AddressSpace, capacity: int) -> None:
+    `checks_unmaps` is for an allocator that unmaps pages without first waiting for the whole device.
+    """
+
+    def __init__(
+        self, driver: Driver, space: AddressSpace, capacity: int, checks_unmaps: bool = False
+    ) -> None:
         self.space = space
         self.capacity = capacity
         self.used = 0
         self._driver = driver
+        self._checks_unmaps = checks_unmaps
         self._reservations: set[Mapping] = set()
 
     def malloc(self, size: int) -> Mapping | None:
@@ -69,6 +76,8 @@ class Heap:
 
     def unmap(self, extent: Mapping, address: int, size: int) -> None:
         driver = self._driver
+        if self._checks_unmaps:
+            driver.checker.check_unmap(Allocation(extent, address, size, here()))
         # These addresses will be used again, so the tasks that may still touch them must run first.
         unfinished = (task for stream in driver.devices.streams() for task in stream.unfinished())
         users = [task for task in unfinished if _touches(task, address, address + size)]
