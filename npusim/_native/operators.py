@@ -16,6 +16,7 @@ from npusim._layout import Layout, dtypes
 from npusim._native.arguments import check_tensor
 from npusim._native.traits import check_writable, device_of, marked, traits_of
 from npusim._simulation.devices import META, describe
+from npusim._simulation.safe_points import runs_users_kernel
 from npusim._tensors import launching
 from npusim._tensors.launching import KernelPlan, Operand, Use, plan_kernel
 from npusim._tensors.storage import Array, Storage, View
@@ -249,6 +250,7 @@ class UsersKernel:
     read_count: int
     types: list[Any]
 
+    @runs_users_kernel
     def __call__(self, *arrays: Array) -> None:
         views = [array.view(dtype) for array, dtype in zip(arrays, self.types, strict=True)]
         for view in views[: self.read_count]:

@@ -25,10 +25,12 @@ from npurt import (
     sites,
     start_runtime,
 )
-from npusim._simulation import threads
+from npusim._simulation import interrupts, threads
 from npusim._simulation.clock import SimulatedClock
 
-# The native API and the tools all import this module. A program that uses none keeps Python's own locks.
+# The native API and the tools all import this module. A program that uses none keeps Python's own locks
+# and signal handlers.
+interrupts.install()
 threads.install()
 threads.follow_trios_threads()
 

@@ -9,34 +9,46 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 from npurt import HandOver, hand_overs
 from npusim import _patches
+from npusim._simulation.safe_points import interruptibly
 
 _PlainSimpleQueue = queue.SimpleQueue
+_plain_rlock: Callable[..., Any] = threading.RLock
 
 
-class Lock:
-    """As `threading.Lock`."""
+class _StandsForPlainLock(type):
+    """Locks made before the patches are instances too. `threading.Lock` is a class from Python 3.13 on."""
+
+    _plain_type: type
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls._plain_type)
+
+
+class _OrderingLock(metaclass=_StandsForPlainLock):
+    """A plain lock, whose release orders its next holder.
+
+    A signal's handler is put off in all of this file, except while `interruptibly` blocks.
+    """
 
     __slots__ = ("__weakref__", "_lock", "_released")
-    _make_plain_lock: Callable[[], Any] = _thread.allocate_lock
-
-    def __init__(self) -> None:
-        self._lock = self._make_plain_lock()
-        self._released: HandOver = {}
+    _lock: Any
+    _released: HandOver
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
-        acquired: bool = self._lock.acquire(blocking, timeout)
+        lock = self._lock
+        acquired: bool = timeout == -1 and lock.acquire(False)
+        if not acquired:
+            acquired = interruptibly(starmap(lock.acquire, [(blocking, timeout)]))
         if acquired and self._released:
             hand_overs.receive(self._released)
         return acquired
 
     __enter__ = acquire
-
-    def release(self) -> None:
-        self.__exit__()
 
     def __exit__(self, *exception: object) -> None:
         try:
@@ -45,6 +57,14 @@ class Lock:
                 self._released = hand_overs.send()
         finally:
             self._lock.release()
+
+    def release(self) -> None:
+        self.__exit__()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(lock, _thread.LockType)` holds."""
+        return type(self._lock)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._lock, name)
@@ -56,11 +76,26 @@ class Lock:
         return repr(self._lock)
 
 
-class RLock(Lock):
+class Lock(_OrderingLock):
+    """As `threading.Lock`."""
+
+    __slots__ = ()
+    _plain_type = _thread.LockType
+
+    def __init__(self) -> None:
+        self._lock = _thread.allocate_lock()
+        self._released = {}
+
+
+class RLock(_OrderingLock):
     """As `threading.RLock`. A condition calls the two private methods as it waits."""
 
     __slots__ = ()
-    _make_plain_lock = _thread.RLock
+    _plain_type = _thread.RLock
+
+    def __init__(self, *args: object, **options: object) -> None:
+        self._lock = _plain_rlock(*args, **options)
+        self._released = {}
 
     def _release_save(self) -> object:
         self._released = hand_overs.send()
@@ -90,8 +125,8 @@ class _Items:
             self._by_item.setdefault(id(item), deque()).append(hand_over)
         try:
             put()
-        except queue.Full:
-            self._take(item, deque.pop)
+        except BaseException:  # The queue is full or shut down, or the wait for room was interrupted.
+            self._take(item, hand_over)
             raise
 
     def note_taking(self) -> None:
@@ -106,16 +141,20 @@ class _Items:
 
     def got(self, item: object) -> None:
         self._gets += 1
-        hand_overs.receive(self._take(item, deque.popleft))
+        hand_overs.receive(self._take(item))
 
-    def _take(self, item: object, from_one_end: Callable[[deque[HandOver]], HandOver]) -> HandOver:
+    def _take(self, item: object, hand_over: HandOver | None = None) -> HandOver:
+        """Remove one of an item's hand-overs: the given one, or else the oldest."""
         with self._lock:
             waiting = self._by_item.get(id(item))
             if not waiting:
                 return {}
             if len(waiting) == 1:
                 del self._by_item[id(item)]
-            return from_one_end(waiting)
+            if hand_over is not None and hand_over in waiting:
+                waiting.remove(hand_over)
+                return hand_over
+            return waiting.popleft()
 
 
 class SimpleQueue(_PlainSimpleQueue):  # type: ignore[type-arg]
@@ -125,15 +164,15 @@ class SimpleQueue(_PlainSimpleQueue):  # type: ignore[type-arg]
         super().put((item, hand_overs.send()))
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        item, hand_over = super().get(block, timeout)
+        item, hand_over = interruptibly(starmap(super().get, [(block, timeout)]))
         hand_overs.receive(hand_over)
         return item
 
     def put_nowait(self, item: Any) -> None:
-        self.put(item)
+        SimpleQueue.put(self, item)
 
     def get_nowait(self) -> Any:
-        return self.get(block=False)
+        return SimpleQueue.get(self, block=False)
 
 
 @cache
@@ -147,8 +186,9 @@ def install() -> None:
     @_patches.wrap("logging.Handler.createLock")
     def create_lock(original: Callable[..., None], handler: logging.Handler) -> None:
         original(handler)
-        if isinstance(handler.lock, Lock):
-            handler.lock = handler.lock._lock
+        lock: Any = handler.lock
+        if type(lock) is RLock:
+            handler.lock = lock._lock
 
 
 def _follow_threads() -> None:

@@ -6,6 +6,7 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from npurt import DeadlockError, Point, Runtime
+from npusim._simulation.safe_points import runs_users_code
 from npusim._simulation.simulation import current_simulation
 from npusim._simulation.streams import Event, Stream
 
@@ -13,6 +14,7 @@ Result = TypeVar("Result")
 Arguments = TypeVarTuple("Arguments")
 
 
+@runs_users_code
 def run(async_fn: Callable[[*Arguments], Awaitable[Result]], *args: *Arguments) -> Result:
     """`trio.run` on the current simulation's clock, with its tasks in an order that the seed decides.
 

@@ -6,8 +6,9 @@ import torch
 
 from npurt import ConfigError, OutOfMemoryError, instrument_every_runtime
 from npusim import _patches
+from npusim._simulation import interrupts
 from npusim.torch._autograd import engine, forward_streams
-from npusim.torch._backend import generators, interrupts
+from npusim.torch._backend import generators
 from npusim.torch._compat import private
 from npusim.torch._ops import registry
 
@@ -54,7 +55,7 @@ def register(name: str) -> None:
     _patches.replace("torch.Generator", generators.Generator)
     _patches.replace("torch.OutOfMemoryError", OutOfMemoryError)
     _patches.replace("torch.cuda.OutOfMemoryError", OutOfMemoryError)
-    interrupts.defer_handlers()
+    interrupts.install()
 
 
 def _rename(name: str) -> None:

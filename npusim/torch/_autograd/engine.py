@@ -67,6 +67,7 @@ class Engine:
     def __getattr__(self, name: str) -> Any:
         return getattr(private.engine, name)
 
+    @interrupts.runs_users_code
     def run_backward(
         self,
         tensors: Sequence[Any],
