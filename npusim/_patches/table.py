@@ -274,8 +274,8 @@ PATCHES = (
     ),
     Patch(
         targets=("_signal.signal", "_signal.getsignal"),
-        reason="A handler that raises inside the simulator or the autograd engine would break it, so handlers "
-        "are put off until it is safe.",
+        reason="A handler that raises inside the simulator, its locks or the autograd engine would break them, "
+        "so handlers are put off until it is safe.",
         canary="test_the_signal_module_looks_up_its_c_functions_at_each_call",
     ),
     Patch(

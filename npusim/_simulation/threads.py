@@ -79,8 +79,12 @@ class _OrderingLock(metaclass=_StandsForPlainLock):
 class Lock(_OrderingLock):
     """As `threading.Lock`."""
 
+    __module__ = "threading"
     __slots__ = ()
     _plain_type = _thread.LockType
+
+    def __init_subclass__(cls) -> None:
+        raise TypeError("type '_thread.lock' is not an acceptable base type")
 
     def __init__(self) -> None:
         self._lock = _thread.allocate_lock()
@@ -90,6 +94,7 @@ class Lock(_OrderingLock):
 class RLock(_OrderingLock):
     """As `threading.RLock`. A condition calls the two private methods as it waits."""
 
+    __module__ = "threading"
     __slots__ = ()
     _plain_type = _thread.RLock
 
@@ -159,6 +164,8 @@ class _Items:
 
 class SimpleQueue(_PlainSimpleQueue):  # type: ignore[type-arg]
     """As `queue.SimpleQueue`, which thread pools use. It keeps each item's hand-over beside it."""
+
+    __module__ = "queue"
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         super().put((item, hand_overs.send()))
