@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import cache
 from math import inf
 from types import CodeType, FrameType
 from typing import Any, TypeVar
@@ -155,7 +156,12 @@ def _cannot_raise(frame: FrameType) -> bool:
 
 
 def _is_simulator(frame: FrameType) -> bool:
-    package, _, rest = _module(frame).partition(".")
+    return _is_simulators_module(_module(frame))
+
+
+@cache
+def _is_simulators_module(name: str) -> bool:
+    package, _, rest = name.partition(".")
     if package == "npusim":
         return rest.partition(".")[0] not in _TOOLS
     return package == "npurt"
