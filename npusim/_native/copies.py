@@ -1,4 +1,4 @@
-"""`copy_`, `to`, `clone` and `fill_`: what a tensor's traits add in front of the copy planner."""
+"""`copy_`, `to`, `clone` and `fill_`: the cases of meta, zero, quantized and named tensors, then the planner."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def copy_ignoring_overlaps(dst: Tensor, src: Tensor) -> None:
 
 
 def _inherit(result: Tensor, source: Tensor) -> Tensor:
-    """Give a copy the traits that describe values, and not those that describe memory."""
+    """Give a copy its source's names and quantizer. The other traits describe memory, which is new."""
     traits = source.traits
     return result if traits is None else marked(result, names=traits.names, quantizer=traits.quantizer)
 
@@ -99,13 +99,18 @@ def to(
         if type(first) is dtypes.dtype or isinstance(first, type):
             dtype = dtype_or(first, self.layout.dtype)
         elif is_tensor(first):
-            device, dtype = first.device, first.layout.dtype
+            device = first.device
+            dtype = first.layout.dtype
         else:
-            device, dtype = first, flags.pop(0) if flags else dtype
+            device = first
+            if flags:
+                dtype = flags.pop(0)
         if flags:
             if len(flags) > 2 or not all(isinstance(flag, bool) for flag in flags):
                 raise TypeError(f"to() expected only non_blocking and copy after the dtype, but got {flags}")
-            non_blocking, copy = flags[0], flags[1] if len(flags) > 1 else copy
+            non_blocking = flags.pop(0)
+            if flags:
+                copy = flags.pop(0)
     dtype = dtype_or(dtype, self.layout.dtype)
     target = device_of(self) if device is None else resolve(device, runtime_of(self))
     memory_format = memory_format or PRESERVE
@@ -137,13 +142,14 @@ def to(
 def type_(self: Tensor, dtype: dtypes.dtype | str | None = None, non_blocking: bool = False) -> Any:
     """`Tensor.type`: a name such as "npusim.npu.FloatTensor", or a conversion to a dtype or to such a name."""
     if dtype is None:
-        return f"npusim.{'' if self.is_cpu else f'{self.device.type}.'}{self.dtype.scalar_type}Tensor"
+        module = "npusim" if self.is_cpu else f"npusim.{self.device.type}"
+        return f"{module}.{self.dtype.scalar_type}Tensor"
     if not isinstance(dtype, str):
         return to(self, dtype=dtype, non_blocking=non_blocking)
     for each in dtypes.BY_NAME.values():
-        match = re.fullmatch(rf"(?:npusim|torch)\.(?:(npu|meta)\.)?{each.scalar_type}Tensor", dtype)
+        match = re.fullmatch(rf"(?:npusim|torch)\.(?:(?P<device>npu|meta)\.)?{each.scalar_type}Tensor", dtype)
         if match:
-            device = match[1] or "cpu"
+            device = match["device"] or "cpu"
             return to(self, self.device if device == self.device.type else device, each, non_blocking)
     raise ValueError(f"invalid type: {dtype!r}")
 
@@ -162,7 +168,8 @@ def clone(input: Tensor, *, memory_format: MemoryFormat = PRESERVE) -> Tensor:
 
 def deep_copy(input: Tensor, memo: dict[Any, Any]) -> Tensor:
     """`copy.deepcopy`: the same view of a copy of the storage, which views copied in one call share."""
-    storage, traits = input.storage, traits_of(input)
+    storage = input.storage
+    traits = traits_of(input)
     if traits.meta or traits.zero or storage.private:
         return clone(input)
     if storage not in memo:
@@ -194,17 +201,19 @@ def pin_memory(input: Tensor) -> Tensor:
         raise RuntimeError(f"cannot pin a tensor on {input.device}: only dense CPU tensors can be pinned")
     if input.storage.pinned:
         return input
-    runtime, layout = current_runtime(), input.layout.resolved()
+    runtime = current_runtime()
+    layout = input.layout.resolved()
     return copy_(_inherit(type(input)(Storage.for_layout(runtime, layout, HOST, True), layout), input), input)
 
 
 def assign_number(target: Tensor, value: Any) -> None:
     """`x[index] = value`, for the view `x[index]`. PyTorch first puts the number in a 0-dim tensor."""
-    runtime, dtype = target.storage.runtime, target.layout.dtype
+    runtime = target.storage.runtime
+    dtype = target.layout.dtype
     if device_of(target) < 0 or dtype.is_quantized:
         fill_(target, value)
     elif not assigns_numbers_from_host(runtime.profile):
-        # That tensor takes a block of the device's memory, which the kernel's workspace stands for.
+        # Here the 0-dim tensor is on the device. The kernel's workspace takes the block that it would.
         _fill_with_number(target, value, workspace=dtype.itemsize)
     elif target.layout.shape:
         fill_(target, value)
@@ -228,7 +237,8 @@ def fill_(input: Tensor, value: Any) -> Tensor:
 def _fill_with_number(input: Tensor, value: Any, workspace: int = 0) -> Tensor:
     check_writable(input)
     value = number(value, "fill_")
-    layout, quantizer = input.layout, traits_of(input).quantizer
+    layout = input.layout
+    quantizer = traits_of(input).quantizer
     if quantizer is not None:
         return quantized.fill(input, quantizer, value)
     value = value.conjugate() if layout.conj else value

@@ -52,7 +52,7 @@ class Elementwise:
 class _Plan:
     """All that follows from an operator and the layouts and devices of its operands."""
 
-    def __init__(self, op: Elementwise, out: tuple[Layout, int] | None, *operands: Operand) -> None:
+    def __init__(self, op: Elementwise, out: Layout | None, out_device: int, *operands: Operand) -> None:
         kinds = [kind for kind, _ in operands]
         tensors = [
             (kind, device) for kind, device in operands if isinstance(kind, Layout) and device is not None
@@ -66,14 +66,16 @@ class _Plan:
         self.layout = layout.row_major() if op.name == "pow" and isinstance(kinds[0], type) else layout
         # A 0-dim host tensor may meet device tensors. Like a number, it is read at the call.
         placed = [device for layout, device in tensors if layout.shape or device != HOST]
-        device = common_device([out[1], *placed] if out else placed or [HOST])
+        if out is not None:
+            placed.insert(0, out_device)
+        device = common_device(placed or [HOST])
         #: For each operand, whether the operator reads it from memory.
         self.is_input = [place == device for _, place in operands]
-        if out:
-            _check_out(out[0], self.layout)
-        target = out[0] if out else self.layout
+        if out is not None:
+            _check_out(out, self.layout)
+        target = self.layout if out is None else out
         read = [layout for layout, place in tensors if place == device]
-        #: Whether numpy can work on the carriers themselves, with no temporary.
+        #: Whether numpy can work on the tensors' own memory, with no temporary.
         self.is_direct = (
             isinstance(op.function, np.ufunc)
             and common.is_native
@@ -126,18 +128,20 @@ def apply(op: Elementwise, *operands: Any, out: Tensor | None = None, alpha: Num
     if out is not None:
         check_tensor(out, op.name)
         check_writable(out)
-    plan = _plan(op, None if out is None else (out.layout, device_of(out)), *described)
+        plan = _plan(op, out.layout, device_of(out), *described)
+    else:
+        plan = _plan(op, None, HOST, *described)
     inputs = list(compress(operands, plan.is_input))
-    home = inputs[0] if out is None else out
+    beside = inputs[0] if out is None else out
     constants: list[Array | None] = [None] * len(operands)
     if len(inputs) < len(operands):
         for position, is_input in enumerate(plan.is_input):
             if not is_input:
-                constants[position] = _constant(op, operands[position], position, home, plan.common)
+                constants[position] = _constant(op, operands[position], position, beside, plan.common)
     function = op.function if alpha == 1 else partial(_scaled, op.function, _alpha(alpha, plan.common))
     if out is not None:
         copying.check_elementwise(out, inputs, op.name)
-    result = allocate_beside(home, plan.layout) if out is None else out
+    result = allocate_beside(beside, plan.layout) if out is None else out
     if plan.is_direct and alpha == 1:
         run(op.name, partial(_call_ufunc, function, constants), inputs, result, plan.layout.numel)
     else:
@@ -149,16 +153,16 @@ def apply(op: Elementwise, *operands: Any, out: Tensor | None = None, alpha: Num
             plan.layout.numel,
         )
     if out is None:
-        result = copying.in_format_of(home, result, type(result))
+        result = copying.in_format_of(beside, result, type(result))
     if names is None:
         return result
     return marked(result, names=naming.unified(names, names_of(result)))
 
 
-def _constant(op: Elementwise, operand: Any, position: int, home: Tensor, common: dtypes.dtype) -> Array:
+def _constant(op: Elementwise, operand: Any, position: int, beside: Tensor, common: dtypes.dtype) -> Array:
     """The value of an operand that is known at the call."""
     if is_tensor(operand):
-        operand = interop.launch_argument(operand, home, op.name)
+        operand = interop.launch_argument(operand, beside, op.name)
     if isinstance(operand, int) and not -(1 << 63) <= operand < 1 << 64:
         raise OverflowError("int too big to convert")
     if op.name == "pow" and position and common.kind in ("signed", "unsigned") and operand < 0:

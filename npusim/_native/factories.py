@@ -93,10 +93,8 @@ def empty_like(
     layout: str | None = None,
 ) -> Tensor:
     check_tensor(input, "empty_like")
-    geometry, traits = (
-        like(input.layout, dtype_or(dtype, input.layout.dtype), memory_format),
-        traits_of(input),
-    )
+    geometry = like(input.layout, dtype_or(dtype, input.layout.dtype), memory_format)
+    traits = traits_of(input)
     device = input.device if device is None else device
     if traits.quantizer is not None and geometry.dtype is input.layout.dtype:
         return marked(_new_quantized(geometry, device, pin_memory), quantizer=traits.quantizer)
@@ -169,7 +167,10 @@ def arange(
         raise RuntimeError("upper bound and lower bound inconsistent with step sign")
     if dtype is dtypes.int64 and not whole:
         # For this dtype alone, PyTorch truncates the bounds before it counts.
-        first, last, stride, whole = int(first), int(last), int(stride), True
+        first = int(first)
+        last = int(last)
+        stride = int(stride)
+        whole = True
         if not stride:
             raise ValueError("step must be nonzero")
     length = -((first - last) // stride) if whole else math.ceil((last - first) / stride)
@@ -189,7 +190,8 @@ def tensor(
     if hasattr(data, "__dlpack__") and not isinstance(data, Tensor):
         data = interop.foreign(Tensor, data)
     if isinstance(data, Tensor):
-        source, layout = data, like(data.layout, dtype_or(dtype, data.layout.dtype))
+        source = data
+        layout = like(data.layout, dtype_or(dtype, data.layout.dtype))
     else:
         found: set[dtypes.dtype] = set()
         elements = _elements(data, found)
@@ -226,7 +228,7 @@ def _carrier(elements: Any, dtype: dtypes.dtype) -> Array:
     try:
         return np.array(elements, dtype.carrier)
     except OverflowError:
-        # Rare, so each element can take the check that wraps small negative numbers and refuses the rest.
+        # This is rare, so convert one element at a time. That wraps small negative numbers and refuses the rest.
         checked = np.vectorize(partial(kernels.from_scalar, to=dtype), [dtype.carrier])
         return np.asarray(checked(np.array(elements, object)))
 
@@ -248,7 +250,8 @@ def scalar_tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A 0-dim tensor. It reaches a device through pinned memory, so unlike `tensor` it never blocks."""
-    runtime, dtype = current_runtime(), dtype_or(dtype, dtypes.float32)
+    runtime = current_runtime()
+    dtype = dtype_or(dtype, dtypes.float32)
     index = HOST if device is None else resolve(device, runtime)
     if index in (HOST, META) or pin_memory:
         return full((), s, dtype=dtype, device=device, pin_memory=pin_memory)
@@ -275,7 +278,8 @@ def _efficientzerotensor(
     *sizes: Sizes, dtype: dtypes.dtype | None = None, device: DeviceLike | None = None
 ) -> Tensor:
     """Zeros that take no memory and cannot be written. Copying from them is a fill, not a transfer."""
-    runtime, layout = current_runtime(), contiguous(integers(*sizes), dtype_or(dtype, dtypes.float32))
+    runtime = current_runtime()
+    layout = contiguous(integers(*sizes), dtype_or(dtype, dtypes.float32))
     index = HOST if device is None else resolve(device, runtime)
     if index == META:
         return _new(layout, device)

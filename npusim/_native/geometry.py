@@ -12,7 +12,10 @@ from npusim._layout import Layout, Shape, contiguous_strides
 from npusim._layout.strided import CACHED_LAYOUTS
 
 Axis = tuple[int, int, int | None]
-"""A dimension of a view: its size, its stride, and the dimension that it was, if any."""
+"""A dimension of a view: its size, its stride, and the base's dimension that it comes from, if any.
+
+Indexing makes these at every call, and a named tuple is slower to make. Unpack one to read it.
+"""
 
 
 class Move(NamedTuple):
@@ -40,6 +43,10 @@ def wrap_dim(dim: int, rank: int) -> int:
 
 def axes_of(layout: Layout) -> list[Axis]:
     return list(zip(layout.shape, layout.strides, range(len(layout.shape)), strict=True))
+
+
+def _axes_except(layout: Layout, dims: list[int]) -> list[Axis]:
+    return [axis for dim, axis in enumerate(axes_of(layout)) if dim not in dims]
 
 
 def from_axes(layout: Layout, axes: Iterable[Axis], shift: int = 0) -> Move:
@@ -135,7 +142,12 @@ def expand(layout: Layout, shape: Shape) -> Move:
     axes: list[Axis] = []
     own = axes_of(layout)
     for dim in reversed(range(len(shape))):
-        size, stride, origin = own[dim - added] if dim >= added else (1, _past(axes, 0, last=0), None)
+        if dim >= added:
+            size, stride, origin = own[dim - added]
+        else:
+            size = 1
+            stride = _stride_before(axes, 0, last=0)
+            origin = None
         if shape[dim] == -1 and origin is None:
             raise RuntimeError(
                 "The expanded size of the tensor (-1) isn't allowed in a leading, "
@@ -148,29 +160,34 @@ def expand(layout: Layout, shape: Shape) -> Move:
                     f"at non-singleton dimension {dim}.  Target sizes: {list(shape)}.  "
                     f"Tensor sizes: {list(layout.shape)}"
                 )
-            size, stride = shape[dim], 0
+            size = shape[dim]
+            stride = 0
         axes.insert(0, (size, stride, origin))
     return from_axes(layout, axes)
 
 
-def _past(axes: list[Axis], dim: int, last: int = 1) -> int:
-    """The stride of a new dimension placed before `dim`."""
-    return axes[dim][0] * axes[dim][1] if dim < len(axes) else last
+def _stride_before(axes: list[Axis], dim: int, last: int = 1) -> int:
+    """The stride of a new dimension placed before `dim`, or `last` if it comes after all the others."""
+    if dim >= len(axes):
+        return last
+    size, stride, _ = axes[dim]
+    return size * stride
 
 
 @cached
 def unsqueeze(layout: Layout, dim: int) -> Move:
     axes = axes_of(layout)
-    axes.insert(dim, (1, _past(axes, dim), None))
+    axes.insert(dim, (1, _stride_before(axes, dim), None))
     return from_axes(layout, axes)
 
 
 @cached
 def squeeze(layout: Layout, dims: Shape) -> Move:
-    return from_axes(layout, [axis for axis in axes_of(layout) if axis[0] != 1 or axis[2] not in dims])
+    dropped = [dim for dim, size in enumerate(layout.shape) if size == 1 and dim in dims]
+    return from_axes(layout, _axes_except(layout, dropped))
 
 
-# These two are cached without their position, so that a walk along a tensor makes one entry.
+# These two take no start or index, so that a loop over a tensor's slices needs only one entry in the cache.
 @cached
 def shortened(layout: Layout, dim: int, length: int, step: int) -> Move:
     axes = axes_of(layout)
@@ -180,7 +197,7 @@ def shortened(layout: Layout, dim: int, length: int, step: int) -> Move:
 
 @cached
 def without(layout: Layout, dim: int) -> Move:
-    return from_axes(layout, [axis for axis in axes_of(layout) if axis[2] != dim])
+    return from_axes(layout, _axes_except(layout, [dim]))
 
 
 def narrow(layout: Layout, dim: int, start: int, length: int, step: int = 1) -> Move:
@@ -217,10 +234,12 @@ def unfold(layout: Layout, dim: int, size: int, step: int) -> Move:
 def diagonal(layout: Layout, offset: int, first: int, second: int) -> Move:
     if first == second:
         raise RuntimeError(f"diagonal dimensions cannot be identical {first}, {second}")
-    row, column = max(-offset, 0), max(offset, 0)
-    down, across = layout.strides[first], layout.strides[second]
+    row = max(-offset, 0)
+    column = max(offset, 0)
+    down = layout.strides[first]
+    across = layout.strides[second]
     length = max(min(layout.shape[first] - row, layout.shape[second] - column), 0)
-    rest = [axis for axis in axes_of(layout) if axis[2] not in (first, second)]
+    rest = _axes_except(layout, [first, second])
     shift = row * down + column * across if length else 0
     return from_axes(layout, [*rest, (length, down + across, None)], shift)
 

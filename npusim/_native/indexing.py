@@ -28,8 +28,8 @@ _BASIC = frozenset({int, slice, type(None), type(...)})
 def getitem(input: Tensor, key: Any) -> Tensor:
     parts = key if type(key) is tuple else (key,)
     if not _BASIC.issuperset(map(type, parts)):
-        input, parts, arrays = _split(input, parts)
-        if arrays:
+        input, parts, has_arrays = _split(input, parts)
+        if has_arrays:
             return _gather(input, parts)
     return moved(input, _index, parts)
 
@@ -41,8 +41,8 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
         raise TypeError(f"can't assign a {type(value).__name__} to an npusim.Tensor")
     parts = key if type(key) is tuple else (key,)
     if not _BASIC.issuperset(map(type, parts)):
-        input, parts, arrays = _split(input, parts)
-        if arrays:
+        input, parts, has_arrays = _split(input, parts)
+        if has_arrays:
             _scatter(input, parts, value)
             return
     target = getitem(input, parts[0] if len(parts) == 1 else parts)
@@ -60,9 +60,10 @@ def setitem(input: Tensor, key: Any, value: Any) -> None:
 
 
 def _index(layout: Layout, parts: tuple[Any, ...]) -> Move:
-    shape, strides = layout.shape, layout.strides
-    spare = len(shape) - len(parts) + parts.count(None) + parts.count(...)
-    if spare < 0:
+    shape = layout.shape
+    strides = layout.strides
+    unindexed = len(shape) - len(parts) + parts.count(None) + parts.count(...)
+    if unindexed < 0:
         raise IndexError(f"too many indices for tensor of dimension {len(shape)}")
     axes: list[Axis] = []
     dim = shift = 0
@@ -70,8 +71,9 @@ def _index(layout: Layout, parts: tuple[Any, ...]) -> Move:
         if part is None:
             axes.append((1, shape[dim] * strides[dim] if dim < len(shape) else 1, None))
         elif part is ...:
-            axes += geometry.axes_of(layout)[dim : dim + spare]
-            dim, spare = dim + spare, 0
+            axes += geometry.axes_of(layout)[dim : dim + unindexed]
+            dim = dim + unindexed
+            unindexed = 0
         elif type(part) is slice:
             start, stop, step = part.indices(shape[dim])
             if step < 0:
@@ -94,7 +96,10 @@ def _is_integer(part: Any) -> bool:
 
 
 def _split(input: Tensor, parts: tuple[Any, ...]) -> tuple[Tensor, tuple[Any, ...], bool]:
-    """Make the integers of a key plain. If it has index arrays, apply all else and return a key for numpy."""
+    """Returns a tensor, the key that is left to apply to it, and whether that key has index arrays.
+
+    If it has, the key's integers and slices have been applied already, and what is left is for numpy.
+    """
     parts = tuple(operator.index(part) if _is_integer(part) else part for part in parts)
     if _BASIC.issuperset(map(type, parts)):
         return input, parts, False

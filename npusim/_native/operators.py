@@ -90,7 +90,7 @@ def widened(values: Array, dtype: dtypes.dtype) -> Array:
 
 
 def values_of(array: Array, layout: Layout) -> Array:
-    """The numbers that a carrier stands for, with the lazy bits applied."""
+    """The numbers in an array of stored elements, with the view's conjugation and negation applied."""
     values = array if layout.dtype.is_native else kernels.to_values(array, layout.dtype)
     values = np.conjugate(values) if layout.conj else values
     return np.negative(values) if layout.neg else values
@@ -128,7 +128,7 @@ def _remembered(convert: Callable[[Any, dtypes.dtype], Array], value: float, dty
 
 def scalar(convert: Callable[[Any, dtypes.dtype], Array], value: Any, dtype: dtypes.dtype) -> Array:
     """`convert(value, dtype)`, as an array that may be shared and so must not be written."""
-    # As keys, 0.0 and -0.0 would be one.
+    # Zeros are not cached, since the cache would take 0.0 and -0.0 for the same key.
     is_key = type(value) is int or (type(value) is float and value)
     return _remembered(convert, value, dtype) if is_key else convert(value, dtype)
 
@@ -148,7 +148,8 @@ def run(
     if not out.layout.numel or (out.traits is not None and out.traits.meta):
         return out
     inputs = [materialized(tensor) for tensor in inputs]
-    runtime, device = out.storage.runtime, out.storage.device
+    runtime = out.storage.runtime
+    device = out.storage.device
     if device != HOST:
         plan = _plan(
             runtime.profile, name, flops, workspace, out.layout, *[tensor.layout for tensor in inputs]
@@ -209,7 +210,8 @@ def launch(
         isinstance(duration, int | float | np.number) and 0 <= duration <= MAX_SECONDS
     ):
         raise ValueError(f"launch() needs a duration of 0 to {MAX_SECONDS:,} seconds, not {duration!r}")
-    reads, writes = list(reads), list(writes)
+    reads = list(reads)
+    writes = list(writes)
     for tensor in reads + writes:
         _check_launchable(tensor)
     for tensor in writes:
@@ -217,8 +219,11 @@ def launch(
     on_device = [tensor for tensor in reads + writes if tensor.storage.device != HOST]
     if on_device:
         check_same_device(on_device)
-    runtime = runtime_of(on_device[0]) if on_device else current_runtime()
-    device = on_device[0].storage.device if on_device else runtime.host.current_device()
+        runtime = runtime_of(on_device[0])
+        device = on_device[0].storage.device
+    else:
+        runtime = current_runtime()
+        device = runtime.host.current_device()
     plan = plan_kernel(
         runtime.profile,
         getattr(fn, "__name__", "kernel"),

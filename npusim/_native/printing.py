@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 
 def describe(input: Tensor) -> str:
-    layout, traits = input.layout, traits_of(input)
+    layout = input.layout
+    traits = traits_of(input)
     body = None if traits.meta else _elements(input)
     parts = [body or "..."]
     if device_of(input) != HOST:

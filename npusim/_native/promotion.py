@@ -13,17 +13,21 @@ Operand = Layout | type
 
 
 def common_dtype(operands: Sequence[Operand]) -> dtypes.dtype:
-    """Tensors with dimensions outrank 0-dim ones, which outrank numbers, unless of a lower category."""
+    """The dtype that PyTorch computes in.
+
+    Operands have three ranks: numbers, then 0-dim tensors, then tensors with dimensions. The highest rank
+    decides, unless a lower one has a higher category: bool, then integer, then float, then complex.
+    """
     tensors = [operand for operand in operands if isinstance(operand, Layout)]
     ranks = (
         [NUMBER_DTYPES[operand] for operand in operands if isinstance(operand, type)],
         [layout.dtype for layout in tensors if not layout.shape],
         [layout.dtype for layout in tensors if layout.shape],
     )
-    return reduce(_outranked, [reduce(dtypes.promote_types, rank) for rank in ranks if rank])
+    return reduce(_promote_across_ranks, [reduce(dtypes.promote_types, rank) for rank in ranks if rank])
 
 
-def _outranked(low: dtypes.dtype, high: dtypes.dtype) -> dtypes.dtype:
+def _promote_across_ranks(low: dtypes.dtype, high: dtypes.dtype) -> dtypes.dtype:
     if dtypes.can_cast(low, high):
         return high
     if low.is_complex:
@@ -32,7 +36,7 @@ def _outranked(low: dtypes.dtype, high: dtypes.dtype) -> dtypes.dtype:
 
 
 def result_layout(operands: Sequence[Operand], common: dtypes.dtype, dtype: dtypes.dtype) -> Layout:
-    """A dense layout with dimensions ordered in memory as the operands' are, the first having most say."""
+    """A dense layout with dimensions ordered in memory as the operands' are. In a conflict, the first wins."""
     layouts = [
         _as_read(each, common) if isinstance(each, Layout) else contiguous((), common) for each in operands
     ]
@@ -46,7 +50,8 @@ def result_layout(operands: Sequence[Operand], common: dtypes.dtype, dtype: dtyp
     order = memory_order(shape, [layout.broadcast_to(shape).strides for layout in layouts])
     if order == sorted(order, reverse=True):
         return contiguous(shape, dtype)
-    strides, stride = [0] * len(shape), 1
+    strides = [0] * len(shape)
+    stride = 1
     for dim in order:
         strides[dim] = stride
         stride *= shape[dim]

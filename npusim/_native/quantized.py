@@ -114,7 +114,8 @@ def fill(input: Tensor, quantizer: Quantizer, value: Number) -> Tensor:
 
 def copy(dst: Tensor, src: Tensor, non_blocking: bool) -> None:
     """`copy_` with a quantized side. Floats are quantized as `dst` is; integers bring their parameters."""
-    own, given = traits_of(dst).quantizer, traits_of(src).quantizer
+    own = traits_of(dst).quantizer
+    given = traits_of(src).quantizer
     if own is None:
         raise RuntimeError(
             "Copying from quantized Tensor to non-quantized Tensor is not allowed, "

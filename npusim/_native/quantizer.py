@@ -44,7 +44,7 @@ class Quantizer:
     def of_view(self, base: Layout, move: Callable[[Layout], Move]) -> Quantizer:
         if self.axis is None:
             return self
-        # The same view of a layout whose elements are their own channel numbers shows which channels remain.
+        # To find which channels remain, take the same view of a layout in which each offset is a channel number.
         numbering = base.restrided(base.shape, tuple(int(dim == self.axis) for dim in range(len(base.shape))))
         if move(base).origins is None:
             raise RuntimeError("Setting strides is possible only on uniformly quantized tensors")

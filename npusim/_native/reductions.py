@@ -61,10 +61,12 @@ def _plan(
 
 def _total(dtype: dtypes.dtype, values: Array, axis: Shape, keepdims: bool) -> Any:
     values = widened(values, dtype)
-    # PyTorch keeps a long sum accurate by cascades. numpy does so only along unbroken memory, so double
-    # precision stands in for them elsewhere.
-    cascades = values.flags.c_contiguous and len(axis) + builtins.min(axis or (0,)) == values.ndim
-    wide = values.dtype if cascades else {"float": float, "complex": complex}.get(dtype.kind, dtype.carrier)
+    # PyTorch keeps a long sum accurate by adding it up in parts. numpy does so only along contiguous memory,
+    # so other sums use double precision.
+    is_accurate = values.flags.c_contiguous and len(axis) + builtins.min(axis or (0,)) == values.ndim
+    wide = (
+        values.dtype if is_accurate else {"float": float, "complex": complex}.get(dtype.kind, dtype.carrier)
+    )
     return np.add.reduce(values, axis, wide, keepdims=keepdims)  # type: ignore[call-overload]
 
 

@@ -94,7 +94,7 @@ class Tensor(View):
 
     __array_priority__ = 1000  # So that `array + tensor` comes here.
 
-    # What it is.
+    # Shape, dtype and device.
 
     @property
     def shape(self) -> Size:
@@ -424,48 +424,88 @@ class Tensor(View):
 
     # Arithmetic.
 
-    add, add_ = arithmetic.add, in_place(arithmetic.add)
-    sub, sub_ = arithmetic.sub, in_place(arithmetic.sub)
-    mul, mul_ = arithmetic.mul, in_place(arithmetic.mul)
-    div, div_ = arithmetic.div, in_place(arithmetic.div)
-    floor_divide, floor_divide_ = arithmetic.floor_divide, in_place(arithmetic.floor_divide)
-    remainder, remainder_ = arithmetic.remainder, in_place(arithmetic.remainder)
-    pow, pow_ = arithmetic.pow, in_place(arithmetic.pow)
-    bitwise_and, bitwise_and_ = arithmetic.bitwise_and, in_place(arithmetic.bitwise_and)
-    bitwise_or, bitwise_or_ = arithmetic.bitwise_or, in_place(arithmetic.bitwise_or)
-    bitwise_xor, bitwise_xor_ = arithmetic.bitwise_xor, in_place(arithmetic.bitwise_xor)
-    bitwise_not, bitwise_not_ = arithmetic.bitwise_not, in_place(arithmetic.bitwise_not)
-    neg, neg_ = arithmetic.neg, in_place(arithmetic.neg)
-    abs, abs_ = arithmetic.absolute, in_place(arithmetic.absolute)
-    sqrt, sqrt_ = arithmetic.sqrt, in_place(arithmetic.sqrt)
-    exp, exp_ = arithmetic.exp, in_place(arithmetic.exp)
-    relu, relu_ = arithmetic.relu, in_place(arithmetic.relu)
-    maximum, minimum = arithmetic.maximum, arithmetic.minimum
-    eq, ne, lt, le, gt, ge = (
-        arithmetic.eq,
-        arithmetic.ne,
-        arithmetic.lt,
-        arithmetic.le,
-        arithmetic.gt,
-        arithmetic.ge,
-    )
+    add = arithmetic.add
+    add_ = in_place(arithmetic.add)
+    sub = arithmetic.sub
+    sub_ = in_place(arithmetic.sub)
+    mul = arithmetic.mul
+    mul_ = in_place(arithmetic.mul)
+    div = arithmetic.div
+    div_ = in_place(arithmetic.div)
+    floor_divide = arithmetic.floor_divide
+    floor_divide_ = in_place(arithmetic.floor_divide)
+    remainder = arithmetic.remainder
+    remainder_ = in_place(arithmetic.remainder)
+    pow = arithmetic.pow
+    pow_ = in_place(arithmetic.pow)
+    bitwise_and = arithmetic.bitwise_and
+    bitwise_and_ = in_place(arithmetic.bitwise_and)
+    bitwise_or = arithmetic.bitwise_or
+    bitwise_or_ = in_place(arithmetic.bitwise_or)
+    bitwise_xor = arithmetic.bitwise_xor
+    bitwise_xor_ = in_place(arithmetic.bitwise_xor)
+    bitwise_not = arithmetic.bitwise_not
+    bitwise_not_ = in_place(arithmetic.bitwise_not)
+    neg = arithmetic.neg
+    neg_ = in_place(arithmetic.neg)
+    abs = arithmetic.absolute
+    abs_ = in_place(arithmetic.absolute)
+    sqrt = arithmetic.sqrt
+    sqrt_ = in_place(arithmetic.sqrt)
+    exp = arithmetic.exp
+    exp_ = in_place(arithmetic.exp)
+    relu = arithmetic.relu
+    relu_ = in_place(arithmetic.relu)
+    maximum = arithmetic.maximum
+    minimum = arithmetic.minimum
+    eq = arithmetic.eq
+    ne = arithmetic.ne
+    lt = arithmetic.lt
+    le = arithmetic.le
+    gt = arithmetic.gt
+    ge = arithmetic.ge
 
-    __add__, __radd__, __iadd__ = infix(add), infix(add), infix(add_)
-    __sub__, __rsub__, __isub__ = infix(sub), infix(sub, reflected=True), infix(sub_)
-    __mul__, __rmul__, __imul__ = infix(mul), infix(mul), infix(mul_)
-    __truediv__, __rtruediv__, __itruediv__ = infix(div), infix(div, reflected=True), infix(div_)
-    __floordiv__, __rfloordiv__ = infix(floor_divide), infix(floor_divide, reflected=True)
+    __add__ = infix(add)
+    __radd__ = infix(add)
+    __iadd__ = infix(add_)
+    __sub__ = infix(sub)
+    __rsub__ = infix(sub, reflected=True)
+    __isub__ = infix(sub_)
+    __mul__ = infix(mul)
+    __rmul__ = infix(mul)
+    __imul__ = infix(mul_)
+    __truediv__ = infix(div)
+    __rtruediv__ = infix(div, reflected=True)
+    __itruediv__ = infix(div_)
+    __floordiv__ = infix(floor_divide)
+    __rfloordiv__ = infix(floor_divide, reflected=True)
     __ifloordiv__ = infix(floor_divide_)
-    __mod__, __rmod__, __imod__ = infix(remainder), infix(remainder, reflected=True), infix(remainder_)
-    __pow__, __rpow__, __ipow__ = infix(pow), infix(pow, reflected=True), infix(pow_)
-    __and__, __rand__, __iand__ = infix(bitwise_and), infix(bitwise_and), infix(bitwise_and_)
-    __or__, __ror__, __ior__ = infix(bitwise_or), infix(bitwise_or), infix(bitwise_or_)
-    __xor__, __rxor__, __ixor__ = infix(bitwise_xor), infix(bitwise_xor), infix(bitwise_xor_)
-    __lt__, __le__, __gt__, __ge__ = infix(lt), infix(le), infix(gt), infix(ge)
-    __eq__, __ne__ = infix(eq), infix(ne)  # type: ignore[assignment]
+    __mod__ = infix(remainder)
+    __rmod__ = infix(remainder, reflected=True)
+    __imod__ = infix(remainder_)
+    __pow__ = infix(pow)
+    __rpow__ = infix(pow, reflected=True)
+    __ipow__ = infix(pow_)
+    __and__ = infix(bitwise_and)
+    __rand__ = infix(bitwise_and)
+    __iand__ = infix(bitwise_and_)
+    __or__ = infix(bitwise_or)
+    __ror__ = infix(bitwise_or)
+    __ior__ = infix(bitwise_or_)
+    __xor__ = infix(bitwise_xor)
+    __rxor__ = infix(bitwise_xor)
+    __ixor__ = infix(bitwise_xor_)
+    __lt__ = infix(lt)
+    __le__ = infix(le)
+    __gt__ = infix(gt)
+    __ge__ = infix(ge)
+    __eq__ = infix(eq)  # type: ignore[assignment]
+    __ne__ = infix(ne)  # type: ignore[assignment]
     __hash__ = View.__hash__
-    __neg__, __abs__ = neg, abs
-    __matmul__, __rmatmul__ = infix(matmul.product), infix(matmul.product, reflected=True)
+    __neg__ = neg
+    __abs__ = abs
+    __matmul__ = infix(matmul.product)
+    __rmatmul__ = infix(matmul.product, reflected=True)
 
     def __invert__(self) -> Tensor:
         if self.dtype.is_floating_point or self.dtype.is_complex:

@@ -1,4 +1,4 @@
-"""What few tensors have. An ordinary tensor's `traits` is None, so one test keeps it off every slow path."""
+"""What marks a meta, zero, read-only, quantized or named tensor. An ordinary tensor's `traits` is None."""
 
 from __future__ import annotations
 

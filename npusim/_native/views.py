@@ -66,7 +66,8 @@ def reshape(input: Tensor, *sizes: Sizes, shape: Sizes | None = None) -> Tensor:
 
 def flatten(input: Tensor, start_dim: Dim = 0, end_dim: Dim = -1) -> Tensor:
     shape = input.layout.shape
-    start, end = dim_of(input, start_dim), dim_of(input, end_dim)
+    start = dim_of(input, start_dim)
+    end = dim_of(input, end_dim)
     if start > end:
         raise RuntimeError("flatten() has invalid args: start_dim cannot come after end_dim")
     if shape and start == end:
@@ -75,7 +76,8 @@ def flatten(input: Tensor, start_dim: Dim = 0, end_dim: Dim = -1) -> Tensor:
 
 
 def unflatten(input: Tensor, dim: Dim, sizes: Sequence[int]) -> Tensor:
-    shape, dim = input.layout.shape, _dim_of_array(input, dim, "unflatten")
+    shape = input.layout.shape
+    dim = _dim_of_array(input, dim, "unflatten")
     if not len(sizes):
         raise RuntimeError("unflatten: sizes must be non-empty")
     return view(input, (*shape[:dim], *geometry.infer_size(integers(sizes), shape[dim]), *shape[dim + 1 :]))
@@ -86,7 +88,8 @@ def ravel(input: Tensor) -> Tensor:
 
 
 def permute(input: Tensor, *order: Sizes, dims: Sizes | None = None) -> Tensor:
-    given, rank = integers(*order) if dims is None else integers(dims), len(input.layout.shape)
+    given = integers(*order) if dims is None else integers(dims)
+    rank = len(input.layout.shape)
     if len(given) != rank:
         raise RuntimeError(f"permute(): got {len(given)} dimensions for a tensor that has {rank}")
     return moved(input, geometry.permute, tuple([wrap_dim(dim, rank) for dim in given]))
@@ -108,7 +111,8 @@ def movedim(input: Tensor, source: Sizes, destination: Sizes) -> Tensor:
     sources, targets = ([dim_of(input, dim) for dim in integers(dims)] for dims in (source, destination))
     if not len(sources) == len(targets) == len(set(sources)) == len(set(targets)):
         raise RuntimeError(f"movedim: {source} and {destination} must be as many distinct dimensions")
-    placed, dims = dict(zip(targets, sources, strict=True)), range(len(input.layout.shape))
+    placed = dict(zip(targets, sources, strict=True))
+    dims = range(len(input.layout.shape))
     others = (dim for dim in dims if dim not in sources)
     return permute(input, [placed[dim] if dim in placed else next(others) for dim in dims])
 
@@ -144,7 +148,8 @@ def narrow(input: Tensor, dim: Dim, start: int, length: int) -> Tensor:
         raise IndexError(
             f"start out of range (expected to be in range of [{-size}, {size}], but got {start})"
         )
-    start += size * (start < 0)
+    if start < 0:
+        start += size
     if start + length > size:
         raise RuntimeError(f"start ({start}) + length ({length}) exceeds dimension size ({size}).")
     return moved(input, geometry.narrow, dim, start, length)
@@ -163,7 +168,8 @@ def unbind(input: Tensor, dim: Dim = 0) -> tuple[Tensor, ...]:
 
 def split(tensor: Tensor, split_size_or_sections: Sizes, dim: Dim = 0) -> tuple[Tensor, ...]:
     dim = _dim_of_array(tensor, dim, "split")
-    size, lengths = tensor.layout.shape[dim], integers(split_size_or_sections)
+    size = tensor.layout.shape[dim]
+    lengths = integers(split_size_or_sections)
     if not isinstance(split_size_or_sections, tuple | list):
         (step,) = lengths
         if step < 0 or (size and not step):
@@ -195,7 +201,8 @@ def diagonal(input: Tensor, offset: int = 0, dim1: Dim = 0, dim2: Dim = 1) -> Te
 
 def as_strided(input: Tensor, size: Sizes, stride: Sizes, storage_offset: int | None = None) -> Tensor:
     """Any view of the tensor's storage. One that would reach outside the storage is refused."""
-    shape, strides = integers(size), integers(stride)
+    shape = integers(size)
+    strides = integers(stride)
     offset = input.offset if storage_offset is None else operator.index(storage_offset)
     input.layout.restrided(shape, strides).check_bounds(offset, input.storage.logical_nbytes)
     return moved(input, geometry.as_strided, shape, strides, offset - input.offset)
@@ -210,7 +217,9 @@ def as_strided_(input: Tensor, size: Sizes, stride: Sizes, storage_offset: int |
 
 def _as_dtype(input: Tensor, dtype: dtypes.dtype) -> Tensor:
     old = input.layout
-    shape, strides, offset = old.shape, old.strides, input.offset
+    shape = old.shape
+    strides = old.strides
+    offset = input.offset
     problem = f"to view {old.dtype.scalar_type} as {dtype.scalar_type}"
     if old.conj or old.neg or dtype.is_quantized or old.dtype.is_quantized:
         raise RuntimeError(f"it is not supported {problem} for quantized, conjugate or negative views")
@@ -224,7 +233,8 @@ def _as_dtype(input: Tensor, dtype: dtypes.dtype) -> Tensor:
                 f"{dtype.itemsize // old.itemsize} {problem} (different element sizes)"
             )
         offset, length, *outer = (count // dtype.itemsize for count in in_bytes)
-        shape, strides = (*shape[:-1], length), (*outer, 1)
+        shape = (*shape[:-1], length)
+        strides = (*outer, 1)
     return _recast(input, strided(shape, strides, dtype), offset)
 
 

@@ -40,6 +40,7 @@ class _WaitCounter(Instrument):
 def _waited_for_device(step: HostStep) -> bool:
     if step.cause is None or step.cause is wait_causes.END_OF_SIMULATION:
         return False
+    # A wait for the task queue counts only if the queue itself had to wait for the device.
     return not step.cause.for_submission or step.awaited is not None
 
 
@@ -60,7 +61,7 @@ def assert_never_blocks() -> Iterator[None]:
         with runtime.up_to_date():
             runtime.instruments.remove(counter)
     if counter.waits:
-        lines = (line + f" ({times} times)" * (times > 1) for line, times in counter.waits.items())
+        lines = (f"{line} ({times} times)" if times > 1 else line for line, times in counter.waits.items())
         raise AssertionError("\n  ".join(["the block makes the host wait for the device", *lines]))
 
 
@@ -78,7 +79,8 @@ def assert_finding(kind: str, *, match: str = "") -> Iterator[list[Finding]]:
     findings = runtime.findings
     before = {id(finding): finding.count for finding in findings.all()}
     expected: list[Finding] = []
-    on_finding, findings.on_finding = findings.on_finding, "collect"
+    on_finding = findings.on_finding
+    findings.on_finding = "collect"
     try:
         yield expected
         runtime.waits.complete_without_order()
@@ -93,10 +95,12 @@ def assert_finding(kind: str, *, match: str = "") -> Iterator[list[Finding]]:
         elif new:
             others.append(finding)
     if not expected:
-        wanted = f"{kind} finding" + f" with {match!r} in it" * bool(match)
-        raise AssertionError(
-            "\n".join([f"the block gives no {wanted}{', but:' * bool(others)}", *map(str, others)])
-        )
+        headline = f"the block gives no {kind} finding"
+        if match:
+            headline += f" with {match!r} in it"
+        if others:
+            headline += ", but:"
+        raise AssertionError("\n".join([headline, *map(str, others)]))
     for finding in others:
         if on_finding == "raise" and finding.severity == "error" and not finding.suppressed:
             raise RaceError(finding)

@@ -67,7 +67,8 @@ def fail_allocation(
     It counts tensors and temporaries, cached or not: on every device, on one, or in pinned memory.
     With `required`, a block that ends before the nth raises AssertionError.
     """
-    runtime, fault = current_runtime(), Fault("allocation", nth)
+    runtime = current_runtime()
+    fault = Fault("allocation", nth)
     if pinned and device is not None:
         raise ConfigError("pinned memory belongs to no device")
     only = None if device is None else device_index(device, runtime)
@@ -83,7 +84,7 @@ def fail_allocation(
             word = runtime.profile.allocator.device_word
             raise OutOfMemoryError(f"{word} out of {memory}. Tried to allocate {nbytes} bytes ({fault}).")
 
-    return _armed(fault, runtime, _OnAllocation(on_allocation), required)
+    return _injecting(fault, runtime, _OnAllocation(on_allocation), required)
 
 
 def fail_submission(
@@ -94,7 +95,8 @@ def fail_submission(
     Behind a task queue, the call returns, and the next and every later one raises TaskError. With no queue,
     the call itself raises it and later ones work.
     """
-    runtime, fault = current_runtime(), Fault("submission", nth)
+    runtime = current_runtime()
+    fault = Fault("submission", nth)
 
     def refuse(task: Task) -> None:
         runtime.issuer.reject(task.stream, task.op.name, InjectedFault(str(fault)))
@@ -132,7 +134,7 @@ def _on_nth_task(
         if is_work and (stream is None or task.stream is stream.runtime_stream) and fault.is_due():
             make_fail(task)
 
-    return _armed(fault, runtime, _OnIssue(on_issue), required)
+    return _injecting(fault, runtime, _OnIssue(on_issue), required)
 
 
 def _replace_action(task: Task, action: Action | None) -> None:
@@ -157,7 +159,7 @@ class _OnIssue(Instrument):
 
 
 @contextmanager
-def _armed(fault: Fault, runtime: Runtime, instrument: Instrument, required: bool) -> Iterator[Fault]:
+def _injecting(fault: Fault, runtime: Runtime, instrument: Instrument, required: bool) -> Iterator[Fault]:
     with runtime.instruments.added(instrument):
         yield fault
     if required and not fault.fired:

@@ -15,7 +15,11 @@ _open: ContextVar[tuple[Work, ...]] = ContextVar("npusim.work", default=())
 
 
 class Start(NamedTuple):
-    """The first task of some work on one stream, or with neither the host's own code, and what precedes it."""
+    """Where some work begins: at its first task on one stream, or in the host's own code.
+
+    For the host's code, `task` and `stream` are None. `issued_after` is the id of the newest task issued before
+    it. `preceded_by` gives, for each stream, the id of the newest task that is sure to end before it.
+    """
 
     task: Task | None
     stream: Stream | None
@@ -40,9 +44,10 @@ class Work(Instrument):
         site = sites.here()
         self.name = repr(name) if name else f"the work at {sites.place(site)}"
         self.entry = _start(runtime, None, site)
-        # A stream keeps order, so its first and its last task stand for the others.
+        # A stream runs its tasks in order, so only the first and the last on each need comparing.
         self.firsts: dict[Stream, Start] = {}
         self.lasts: dict[Stream, Task] = {}
+        # The id of the newest task when the block ended.
         self.left_at: int | None = None
         self._thread = get_ident()
 
@@ -51,7 +56,7 @@ class Work(Instrument):
         return list(self.firsts.values()) or [self.entry]
 
     def before_issue(self, task: Task) -> None:
-        # Another trio task's work is its own, while another thread's may be this block's, as autograd's is.
+        # Leave out what other trio tasks issue. Count what other threads issue: they may work for this block.
         is_own = self in _open.get() or get_ident() != self._thread
         if is_own and task.op is not RECORD and task.op is not WAIT:
             if task.stream not in self.firsts:
@@ -66,7 +71,8 @@ class Work(Instrument):
 def work(name: str | None = None) -> Iterator[Work]:
     """Collect what the block issues, on any stream, for `assert_happens_before` and `assert_may_overlap`."""
     runtime = current_runtime()
-    piece, outer = Work(name, runtime), _open.get()
+    piece = Work(name, runtime)
+    outer = _open.get()
     _open.set((*outer, piece))
     runtime.instruments.add(piece)
     try:
@@ -126,7 +132,7 @@ def _missing_order(first: Work, second: Work) -> list[str] | None:
                 fix = "later.wait_stream(earlier)" if start.stream else "earlier.synchronize()"
                 return [
                     f"nothing orders {_name(task)} before {start}",
-                    *first.history.near_misses(task, start.stream, start.issued_after),
+                    *first.history.ineffective_waits(task, start.stream, start.issued_after),
                     f"missing: {start.stream or 'the host'} must wait for {task.stream} between the two: {fix}",
                 ]
     return None

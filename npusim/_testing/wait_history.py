@@ -12,7 +12,7 @@ _KEPT_LINKS = 100_000
 
 
 class Link(NamedTuple):
-    """What `waiter` (None for the host) is given after the task id `since` follows the task `awaited`."""
+    """One wait. All that `waiter` does after the task id `since` comes after `awaited`. None is the host."""
 
     awaited: Task
     waiter: Stream | None
@@ -23,8 +23,15 @@ class Link(NamedTuple):
         return f"{self.waiter or 'the host'} waits for {self.awaited.stream} at {sites.place(self.site)}"
 
 
+class _Reached(NamedTuple):
+    """A stream, or the host, comes after some task from the id `since` on, because of these waits."""
+
+    since: int
+    links: list[Link]
+
+
 class WaitHistory(Instrument):
-    """It starts when it is first asked for. A chain between two tasks has no link older than both."""
+    """A simulation's waits, from its first `work` block on. Older ones cannot order two tasks of such blocks."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -45,16 +52,17 @@ class WaitHistory(Instrument):
 
     def chain(self, first: Task, stream: Stream | None, issued_after: int) -> list[Link]:
         """The waits that put `first` before what a stream, or the host, was given after the id `issued_after`."""
-        # For each stream and the host: the id from which on it follows `first`, and the chain that makes it so.
-        reached: dict[Stream | None, tuple[int, list[Link]]] = {first.stream: (first.id, [])}
+        reached: dict[Stream | None, _Reached] = {first.stream: _Reached(first.id, [])}
         for link in self.links:
-            since, path = reached.get(link.awaited.stream, (link.awaited.id + 1, []))
-            if link.since <= issued_after and since <= link.awaited.id and link.waiter not in reached:
-                reached[link.waiter] = link.since, [*path, link]
-        _, path = reached.get(stream) or reached.get(None) or (0, [])
-        return path
+            source = reached.get(link.awaited.stream)
+            if source is None or source.since > link.awaited.id:
+                continue  # The awaited task does not come after `first`.
+            if link.since <= issued_after and link.waiter not in reached:
+                reached[link.waiter] = _Reached(link.since, [*source.links, link])
+        end = reached.get(stream) or reached.get(None)
+        return [] if end is None else end.links
 
-    def near_misses(self, first: Task, stream: Stream | None, issued_after: int) -> Iterator[str]:
+    def ineffective_waits(self, first: Task, stream: Stream | None, issued_after: int) -> Iterator[str]:
         """The waits that look as if they gave that order, and why they do not."""
         own = [link for link in self.links if link.waiter in (stream, None)]
         direct = [link for link in own if link.awaited.stream is first.stream]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from npurt import HOST, current_runtime
 from npusim import _kernels as kernels
@@ -22,6 +22,11 @@ V = TypeVar("V", bound=View)
 PRESERVE = MemoryFormat.PRESERVE
 
 
+class _Destination(NamedTuple):
+    layout: Layout
+    pinned: bool
+
+
 def _destination(
     runtime: Runtime,
     src: Layout,
@@ -31,7 +36,7 @@ def _destination(
     memory_format: MemoryFormat = PRESERVE,
     non_blocking: bool = False,
     dtype_only: bool = False,
-) -> tuple[Layout, bool]:
+) -> _Destination:
     """The layout that `to` allocates once it has to copy, and whether in pinned memory.
 
     `dtype_only` says that the call named a dtype and neither a device nor a layout, as `double()` does.
@@ -45,7 +50,8 @@ def _destination(
     if not (memory_format is PRESERVE or on_host or memory_format.value in rules.memory_formats):
         accepted = " or ".join(rules.memory_formats)
         raise RuntimeError(f"Only {accepted} is supported by to() under {runtime.profile.name}")
-    return layout, bool(non_blocking) and device == HOST and src_device != HOST
+    is_download = device == HOST and src_device != HOST
+    return _Destination(layout, pinned=bool(non_blocking) and is_download)
 
 
 def _allocate_for(
@@ -85,7 +91,7 @@ def convert(
     layout, pinned = _destination(
         runtime, src.layout, storage.device, device, dtype, memory_format, non_blocking, dtype_only
     )
-    # PyTorch applies the lazy bits of a source where it lies, before it moves or casts the values.
+    # PyTorch resolves a conjugate or negative view on the source's device, before it moves or casts it.
     plain = clone(src) if src.layout.conj or src.layout.neg else src
     if device == HOST and host_memory is not None:
         memory = host_memory(layout, pinned)
@@ -101,11 +107,12 @@ def clone(
     memory_format: MemoryFormat = PRESERVE,
     make: Callable[[Storage, Layout], V] = View,  # type: ignore[assignment]
 ) -> V:
-    """A copy on the same device, with the lazy bits applied. That of a pinned tensor is pageable.
+    """A copy on the same device, with conjugation and negation resolved. A pinned tensor's is pageable.
 
     It stays in a private format if operators can take the view in that format.
     """
-    storage, layout = src.storage, like(src.layout, src.layout.dtype, memory_format)
+    storage = src.storage
+    layout = like(src.layout, src.layout.dtype, memory_format)
     if storage.private and layout.contiguous:
         format = inference.operand_format(storage.descriptor, src.layout, src.offset)
         memory = Storage.with_format(storage.runtime, inference.describe(layout, format), storage.device)
@@ -121,7 +128,8 @@ def clone_preserving_strides(
     make: Callable[..., V] = View,  # type: ignore[assignment]
 ) -> V:
     """The same view of a copy of the whole storage. An expanded view cannot be written, so it is cloned."""
-    storage, layout = src.storage, src.layout
+    storage = src.storage
+    layout = src.layout
     if overlap.internal_overlap(layout) is overlap.InternalOverlap.YES:
         return clone(src, make=make)
     flat = layout.restrided((storage.logical_nbytes // layout.itemsize,), (1,))
@@ -135,8 +143,9 @@ def format_cast(
     format: int,
     make: Callable[..., V] = View,  # type: ignore[assignment]
 ) -> V:
-    """`npu_format_cast`. A tensor that enters a private format is blocked by its own shape."""
-    storage, layout = view.storage, view.layout
+    """`npu_format_cast`. A private format's blocks follow the tensor's own shape, so a partial view is cloned first."""
+    storage = view.storage
+    layout = view.layout
     fills_storage = layout.dense and layout.nbytes == storage.nbytes and not view.offset
     if as_format(format).is_private and not (storage.private or fills_storage or storage.device == HOST):
         view = clone(view, MemoryFormat.CONTIGUOUS, make)
@@ -174,7 +183,8 @@ def upload_scalar(
     make: Callable[[Storage, Layout], V] = View,  # type: ignore[assignment]
 ) -> V:
     """A number as a 0-d device tensor. It goes through pinned memory, so the host does not wait."""
-    layout, element = contiguous((), dtype), kernels.from_scalar(value, dtype)
+    layout = contiguous((), dtype)
+    element = kernels.from_scalar(value, dtype)
     pinned = View(Storage.for_layout(runtime, layout, pinned=True), layout)
     pinned.touch(True, "scalar upload")
     if runtime.data:

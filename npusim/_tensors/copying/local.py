@@ -5,7 +5,15 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from npurt import COMPUTE, PEER, Op, wait_causes
-from npusim._tensors.copying.plan import Detour, DeviceOperator, Elements, Loop, Plan, issue, shared_runtime
+from npusim._tensors.copying.plan import (
+    DeviceOperator,
+    Elements,
+    Loop,
+    Plan,
+    TwoStepCopy,
+    issue,
+    shared_runtime,
+)
 from npusim._tensors.storage import Place, View
 from npusim.formats import inference
 
@@ -32,7 +40,8 @@ def plan_on_host(elements: Elements) -> Plan:
 
 
 def plan_on_device(elements: Elements, place: Place) -> Plan:
-    rules, device = place.profile.copy, place.device
+    rules = place.profile.copy
+    device = place.device
     loop = Loop(elements, on_device=True)
     operator = DeviceOperator(place.profile, rules.kernel, elements)
     if rules.plain_copy == "memcpy" and elements.aligned and not elements.converts:
@@ -58,18 +67,20 @@ class PeerCopy:
     """
 
     def __init__(self, elements: Elements, dst: Place, src: Place) -> None:
-        profile, rules = src.profile, src.profile.copy
-        self.dst_device, self.src_device = dst.device, src.device
+        profile = src.profile
+        rules = src.profile.copy
+        self.dst_device = dst.device
+        self.src_device = src.device
         self.host_waits = rules.peer_barrier == "host"
-        self.closes = rules.peer_cast_closes_barrier or not elements.casts
+        self.has_closing_barrier = rules.peer_cast_closes_barrier or not elements.casts
         self.loop = Loop(elements, on_device=True)
         self.transfer = self._op("Memcpy PtoP (Device -> Device)", elements, src)
         plain = elements.aligned and not elements.converts
         self.operator = None if plain else DeviceOperator(profile, rules.legacy_kernel, elements)
-        self.detour: Detour | None = None
+        self.two_step: TwoStepCopy | None = None
         if elements.casts and rules.peer_cast_needs_whole_tensor:
-            self.detour = Detour(elements, True, converts_first=True, device=src.device)
-            self.cast = DeviceOperator(profile, rules.legacy_kernel, self.detour.legs[0].elements)
+            self.two_step = TwoStepCopy(elements, True, converts_first=True, device=src.device)
+            self.cast = DeviceOperator(profile, rules.legacy_kernel, self.two_step.filling.elements)
 
     @staticmethod
     def _op(name: str, elements: Elements, place: Place) -> Op:
@@ -82,22 +93,22 @@ class PeerCopy:
             self._take_steps(runtime, dst, src)
 
     def _take_steps(self, runtime: Runtime, dst: View, src: View) -> None:
-        stream, receiver = (
-            runtime.host.current_stream(self.src_device),
-            runtime.host.current_stream(self.dst_device),
-        )
+        stream = runtime.host.current_stream(self.src_device)
+        receiver = runtime.host.current_stream(self.dst_device)
         self._barrier(runtime, stream, receiver)
-        if self.detour is not None and not inference.matches(dst.storage.descriptor, dst.layout, dst.offset):
-            temporary = self.detour.allocate(runtime)
-            inward, onward = self.detour.moves(runtime, dst, temporary, src, mover=1)
-            issue(runtime, self.cast.op(src), stream, temporary, src, inward)
-            issue(runtime, self.transfer, stream, dst, temporary, onward)
+        if self.two_step is not None and not inference.matches(
+            dst.storage.descriptor, dst.layout, dst.offset
+        ):
+            temporary = self.two_step.allocate(runtime)
+            filling, emptying = self.two_step.moves(runtime, dst, temporary, src, transfers_first=False)
+            issue(runtime, self.cast.op(src), stream, temporary, src, filling)
+            issue(runtime, self.transfer, stream, dst, temporary, emptying)
         else:
             op = self.transfer
             if self.operator is not None:
                 op = self._op(self.operator.op(src).name, self.loop.elements, src.storage.place)
             issue(runtime, op, stream, dst, src, self.loop.move(runtime, dst, src))
-        if self.closes:
+        if self.has_closing_barrier:
             self._barrier(runtime, receiver, stream)
 
     def _barrier(self, runtime: Runtime, waiter: Stream, other: Stream) -> None:

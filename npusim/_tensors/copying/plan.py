@@ -3,11 +3,13 @@
 A plan is made once for a pair of layouts and places, and is then run on any views that have them.
 
 Note [Bytes move once]
-    The trace, the clock, the allocator and the checker see every step that hardware takes. The bytes need
-    not: a host temporary is visible to nobody, so it is skipped. A device temporary is visible, but only to
-    a racing task that still uses its block. A small one is really filled, so that such a task sees wrong
-    values. For a large one, the transfer moves the bytes from end to end and the step beside it moves none.
-    The two are neighbours on one stream, so that is a legal order for them.
+    Hardware may copy in two steps, through a temporary. The trace, the clock, the allocator and the checker
+    see both steps, but to save time the bytes often go straight from the source to the destination.
+
+    No program can see a temporary on the host, so it is never filled. One on the device can be seen, but
+    only by a racing task that still uses its block. A small one is really filled, so that such a task sees
+    wrong values. With a large one, the transfer does the whole copy and the other step does nothing. The
+    two are neighbours on one stream, so no correctly ordered task can tell.
 """
 
 from __future__ import annotations
@@ -32,7 +34,7 @@ Plan = Callable[[View, View], None]
 Guard = Callable[[CopyKernel, Array, Array], bool | None]
 """Runs a kernel on arrays that overlap, which a kernel must not be given directly."""
 Move = tuple[Callable[..., Any] | None, tuple[Any, ...]]
-"""A task's action and its arguments."""
+"""A task's action and its arguments. One is made for every copy, and a named tuple is slower to make."""
 
 NO_MOVE: Move = (None, ())
 LARGE_TEMPORARY = 256 * 1024  # See Note [Bytes move once].
@@ -43,12 +45,15 @@ class Elements:
 
     def __init__(self, dst: Layout, src: Layout, guard: Guard | None = None) -> None:
         self.dst = dst
+        #: The source as the program gave it. `src` is the same, broadcast to the destination's shape.
         self.operand = src
         self.src = src.broadcast_to(dst.shape)
         self.broadcasts = src.shape != dst.shape
         self.casts = dst.dtype is not src.dtype
-        self.conj, self.neg = dst.conj != src.conj, dst.neg != src.neg
+        self.conj = dst.conj != src.conj
+        self.neg = dst.neg != src.neg
         self.converts = self.casts or self.conj or self.neg
+        #: Whether both are dense and hold their elements in the same order, so that a memcpy would do.
         self.aligned = dst.dense and all(
             size == 1 or a == b for size, a, b in zip(dst.shape, dst.strides, self.src.strides, strict=True)
         )
@@ -56,7 +61,8 @@ class Elements:
 
     def kernel(self, on_device: bool) -> CopyKernel:
         """The loop that does all of the copy: broadcast, cast, conjugation and negation."""
-        dst, src = self.dst, self.src
+        dst = self.dst
+        src = self.src
         kernel = copy_kernel(
             dst.dtype, src.dtype, conj=self.conj, neg=self.neg, on_device=on_device, nbytes=dst.nbytes
         )
@@ -86,7 +92,8 @@ class Loop:
 
     def _cast_and_advise(self, runtime: Runtime, dst: Array, src: Array) -> None:
         if self.kernel(dst, src):
-            from_, to = self.elements.src.dtype, self.elements.dst.dtype
+            from_ = self.elements.src.dtype
+            to = self.elements.dst.dtype
             runtime.report(
                 "undefined-cast",
                 f"a cast from {from_.name} to {to.name} on the device met "
@@ -95,27 +102,33 @@ class Loop:
             )
 
 
-class Detour:
-    """A copy in two legs, through a contiguous temporary on a device. One of the legs converts."""
+class TwoStepCopy:
+    """A copy in two steps, through a contiguous temporary on a device. One of the steps converts.
+
+    See Note [Bytes move once].
+    """
 
     def __init__(self, elements: Elements, on_device: bool, *, converts_first: bool, device: int) -> None:
-        dst, src = elements.dst, elements.src
+        dst = elements.dst
+        src = elements.src
         self.layout = (dst if converts_first else src).row_major()
         self.device = device
         self.skipped = self.layout.nbytes >= LARGE_TEMPORARY
         self.whole = Loop(elements, on_device)
-        inward, onward = Elements(self.layout, elements.operand), Elements(dst, self.layout, elements.guard)
-        self.legs = Loop(inward, on_device), Loop(onward, on_device)
+        self.filling = Loop(Elements(self.layout, elements.operand), on_device)
+        self.emptying = Loop(Elements(dst, self.layout, elements.guard), on_device)
 
     def allocate(self, runtime: Runtime) -> View:
         return View(Storage.for_layout(runtime, self.layout, self.device), self.layout)
 
-    def moves(self, runtime: Runtime, dst: View, temporary: View, src: View, mover: int) -> tuple[Move, Move]:
-        """The actions of both legs. If the temporary is skipped, leg number `mover` does everything."""
+    def moves(
+        self, runtime: Runtime, dst: View, temporary: View, src: View, *, transfers_first: bool
+    ) -> tuple[Move, Move]:
+        """The actions that fill and empty the temporary. If it is skipped, the transfer does everything."""
         if self.skipped:
             whole = self.whole.move(runtime, dst, src)
-            return (NO_MOVE, whole) if mover else (whole, NO_MOVE)
-        return self.legs[0].move(runtime, temporary, src), self.legs[1].move(runtime, dst, temporary)
+            return (whole, NO_MOVE) if transfers_first else (NO_MOVE, whole)
+        return self.filling.move(runtime, temporary, src), self.emptying.move(runtime, dst, temporary)
 
 
 def issue(runtime: Runtime, op: Op, stream: Stream, dst: View, src: View, move: Move) -> None:
@@ -128,10 +141,12 @@ class DeviceOperator:
     def __init__(self, profile: Profile, name: str, elements: Elements) -> None:
         self.name = name
         self.elements = elements
-        dst, src = elements.dst, elements.src
+        dst = elements.dst
+        src = elements.src
         check_dtypes(profile, (dst.dtype, src.dtype))
         traffic = dst.nbytes + min(src.nbytes, src.reach * src.itemsize)
         self.duration_ns = profile.timing.kernel_ns(traffic, 0)
+        #: Set if the operator is the same for every source. Otherwise it depends on how that views its storage.
         self.fixed = self._op(Lowering.RESHAPE) if src.contiguous or elements.aligned else None
         self.lowered = lru_cache(len(Lowering))(self._op)
 

@@ -16,7 +16,8 @@ CACHED_PLANS = 4096
 
 def copy(dst: View, src: View, non_blocking: bool = False) -> None:
     """`dst.copy_(src, non_blocking)`, with the steps, waits and refusals of the simulation's profile."""
-    target, source = dst.storage, src.storage
+    target = dst.storage
+    source = src.storage
     if target.allocation is source.allocation and target.device == source.device:
         _copy_within_memory(dst, src)
     else:
@@ -24,8 +25,9 @@ def copy(dst: View, src: View, non_blocking: bool = False) -> None:
 
 
 def _copy_within_memory(dst: View, src: View) -> None:
-    """Copy between views of one block, or of pageable memory: those that might overlap."""
-    target, source = dst.storage, src.storage
+    """Copy between views that might overlap: both are in one block, or both are in pageable memory."""
+    target = dst.storage
+    source = src.storage
     if target is source and sharing.same_data(dst, src):
         return
     # A private format goes through temporaries, which makes any overlap harmless.

@@ -19,7 +19,7 @@ from npusim._layout import Layout, Shape, contiguous, dtypes
 from npusim._layout.lowering import Lowering, is_box
 from npusim._support.warning import warn_once
 from npusim._tensors.copying.local import PeerCopy, memcpy_op
-from npusim._tensors.copying.plan import Elements, Plan, issue, shared_runtime
+from npusim._tensors.copying.plan import NO_MOVE, Elements, Plan, issue, shared_runtime
 from npusim._tensors.copying.transfers import plan_transfer
 from npusim._tensors.platforms import check_dtypes
 from npusim._tensors.storage import Array, Place, Storage, View, place
@@ -67,7 +67,8 @@ def cast_storage(
 
     If no bytes have to move it is the view itself: between base formats, its storage is only relabelled.
     """
-    storage, format = view.storage, as_format(format)
+    storage = view.storage
+    format = as_format(format)
     old = _descriptor(view, "npu_format_cast")
     if format is old.format:
         return view
@@ -137,7 +138,7 @@ def _whole(storage: Storage) -> View:
 def _issue(op: Op, dst: Storage, src: Storage, action: Action) -> None:
     """Queue `action(dst_bytes, src_bytes)` on the current stream."""
     runtime = shared_runtime(dst, src)
-    move = (action, (dst.bytes(), src.bytes())) if runtime.data else (None, ())
+    move = (action, (dst.bytes(), src.bytes())) if runtime.data else NO_MOVE
     issue(runtime, op, runtime.host.current_stream(dst.device), _whole(dst), _whole(src), move)
 
 
@@ -171,7 +172,8 @@ def _unpacked(descriptor: Descriptor, physical: Array) -> Array:
 
 def _is_base(view: View) -> bool:
     """Whether the view is all of its storage, in the layout for which that was made."""
-    layout, base = view.layout, view.storage.descriptor.base
+    layout = view.layout
+    base = view.storage.descriptor.base
     same = (layout.shape, layout.strides, layout.dtype) == (base.shape, base.strides, base.dtype)
     return same and not view.offset
 
@@ -190,27 +192,29 @@ def plan_copy(
         return lambda dst, src: download(dst, to_base_format(src))
     if source.device == HOST:
         layout = elements.dst.row_major()
-        inward = Elements(layout, elements.operand)
-        upload = plan_transfer(inward, plain_target, source, non_blocking, legacy=True)
-        onward = plan_plain(Elements(elements.dst, layout, elements.guard), plain_target, plain_target, False)
-        return partial(_upload, layout, upload, onward)
+        filling = Elements(layout, elements.operand)
+        upload = plan_transfer(filling, plain_target, source, non_blocking, legacy=True)
+        emptying = plan_plain(
+            Elements(elements.dst, layout, elements.guard), plain_target, plain_target, False
+        )
+        return partial(_upload, layout, upload, emptying)
     plain = plan_plain(elements, plain_target, plain_source, non_blocking)
     if isinstance(plain, PeerCopy) and target.private:
-        plain.closes = True  # The conversion back follows on the destination's stream.
+        plain.has_closing_barrier = True  # The conversion back follows on the destination's stream.
     return partial(_on_devices, elements, plain)
 
 
-def _upload(layout: Layout, upload: Plan, onward: Plan, dst: View, src: View) -> None:
+def _upload(layout: Layout, upload: Plan, emptying: Plan, dst: View, src: View) -> None:
     storage = dst.storage
-    landing = View(Storage.for_layout(storage.runtime, layout, storage.device), layout)
-    upload(landing, src)
+    uploaded = View(Storage.for_layout(storage.runtime, layout, storage.device), layout)
+    upload(uploaded, src)
     if _is_base(dst) and dst.layout.contiguous:
-        from_base_format(dst, landing)
+        from_base_format(dst, uploaded)
     else:
-        _out_and_back(onward, dst, landing)
+        _write_via_base_format(emptying, dst, uploaded)
 
 
-def _out_and_back(plan: Plan, dst: View, src: View) -> None:
+def _write_via_base_format(plan: Plan, dst: View, src: View) -> None:
     plain = to_base_format(dst)
     plan(plain, src)
     from_base_format(dst, plain)
@@ -221,15 +225,17 @@ def _on_devices(elements: Elements, plain: Plan, dst: View, src: View) -> None:
     if not _within_format(elements, dst, src):
         src = to_base_format(src) if src.storage.private else src
         if dst.storage.private:
-            _out_and_back(plain, dst, src)
+            _write_via_base_format(plain, dst, src)
         else:
             plain(dst, src)
 
 
 def _within_format(elements: Elements, dst: View, src: View) -> bool:
     """Copy without leaving the private format, and return True, if one operator can."""
-    target, source = dst.storage, src.storage
-    to, from_ = target.descriptor, source.descriptor
+    target = dst.storage
+    source = src.storage
+    to = target.descriptor
+    from_ = source.descriptor
     if (
         to.format is not from_.format
         or target.device != source.device
@@ -256,7 +262,8 @@ def _within_format(elements: Elements, dst: View, src: View) -> bool:
 
 def _is_reshape(dst: View, src: View) -> bool:
     """Whether the source is a run of whole FRACTAL_NZ matrices, whose bytes need no rearranging."""
-    layout, descriptor = src.layout, src.storage.descriptor
+    layout = src.layout
+    descriptor = src.storage.descriptor
     base = descriptor.base
     if not (descriptor.format.is_nz and dst.layout.contiguous and layout.contiguous and base.contiguous):
         return False

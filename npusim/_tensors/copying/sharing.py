@@ -13,7 +13,8 @@ _MAX_ROWS = 16_384
 
 def same_data(dst: View, src: View) -> bool:
     """Whether two views are the same in every respect, so that a copy has nothing to do."""
-    a, b = dst.layout, src.layout
+    a = dst.layout
+    b = src.layout
     return (
         dst.storage is src.storage
         and dst.offset == src.offset
@@ -31,10 +32,11 @@ def share_bytes(a: View, b: View) -> bool:
 
 
 def refuse_partial_overlap(dst: View, src: View, checked: str = "dense") -> None:
-    """Raise where the framework would. It compares two views of one storage, both of the checked kind."""
+    """Raise where PyTorch would. It compares views of one storage only if both are `checked`: dense or contiguous."""
     if dst.storage is not src.storage:
         return
-    a, b = dst.layout, src.layout
+    a = dst.layout
+    b = src.layout
     if checked == "contiguous" and (
         not (a.contiguous and b.contiguous) or (dst.address, a.nbytes) == (src.address, b.nbytes)
     ):
@@ -107,12 +109,12 @@ def check_destination(layout: Layout) -> None:
 
 
 def from_snapshot(kernel: CopyKernel, dst: Array, src: Array) -> bool | None:
-    """A guard for a copy in place."""
+    """A `Guard` that reads the whole source before it writes anything."""
     return kernel(dst, src.copy())
 
 
 def row_by_row(kernel: CopyKernel, dst: Array, src: Array) -> bool:
-    """A guard for a copy whose result depends on order: rows go in order of address, as in a simple loop.
+    """A `Guard` for a copy whose result depends on order: rows go in order of address, as in a simple loop.
 
     That gives values as wrong as hardware's can be, and the same ones on every run. Very many rows go in
     batches, to bound the time spent in Python.
