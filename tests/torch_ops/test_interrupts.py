@@ -10,6 +10,7 @@ import time
 import pytest
 import torch
 
+from tests.interrupts.steps import STEPS, check_simulation_survives
 from tests.torch_ops.support import ones, side_stream
 
 ROUNDS = 100
@@ -71,3 +72,8 @@ def test_time_outs_during_backward_are_raised(sim):
         )
         with pytest.raises(TimedOut):
             loss.backward()
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_signal_at_any_line_is_raised_and_the_simulation_survives(sim, step):
+    check_simulation_survives(STEPS[step], torch, torch.cuda, "cuda")
