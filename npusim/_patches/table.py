@@ -234,6 +234,16 @@ PATCHES = (
         canary="test_every_way_into_a_queue_goes_through_put_and_get",
     ),
     Patch(
+        targets=("threading.Event.is_set", "asyncio.BaseEventLoop.call_soon_threadsafe"),
+        reason="These hand over without taking a lock.",
+        canary="test_an_event_keeps_its_lock_in_its_condition_and_callbacks_run_in_order",
+    ),
+    Patch(
+        targets=("concurrent.futures.ThreadPoolExecutor.__init__",),
+        reason="A pool counts its idle workers with a semaphore, which must not order a job before a later `submit`.",
+        canary="test_a_pool_counts_idle_workers_with_a_semaphore",
+    ),
+    Patch(
         targets=("logging.Handler.createLock",),
         reason="Two threads that both log have handed nothing over, so a handler's lock passes no order.",
         canary="test_a_log_handler_makes_its_lock_in_create_lock",

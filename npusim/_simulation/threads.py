@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import _thread
+import asyncio  # noqa: F401  (it must be imported to be patched)
+import concurrent.futures.thread  # noqa: F401
 import logging
 import queue
 import threading
@@ -146,7 +148,7 @@ class _Items:
 
     def got(self, item: object) -> None:
         self._gets += 1
-        hand_overs.receive(self._take(item))
+        hand_overs.receive_job(self._take(item))
 
     def _take(self, item: object, hand_over: HandOver | None = None) -> HandOver:
         """Remove one of an item's hand-overs: the given one, or else the oldest."""
@@ -172,7 +174,7 @@ class SimpleQueue(_PlainSimpleQueue):  # type: ignore[type-arg]
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         item, hand_over = interruptibly(starmap(super().get, [(block, timeout)]))
-        hand_overs.receive(hand_over)
+        hand_overs.receive_job(hand_over)
         return item
 
     def put_nowait(self, item: Any) -> None:
@@ -189,6 +191,23 @@ def install() -> None:
     _patches.replace("queue.SimpleQueue", SimpleQueue)
     _follow_threads()
     _follow_queues()
+
+    @_patches.wrap("threading.Event.is_set")
+    def is_set(original: Callable[..., bool], event: Any) -> bool:
+        answer = original(event)
+        if answer:
+            hand_overs.receive(getattr(event._cond._lock, "_released", {}))
+        return answer
+
+    @_patches.wrap("asyncio.BaseEventLoop.call_soon_threadsafe")
+    def call_soon_threadsafe(original: Callable[..., Any], loop: Any, *args: Any, **options: Any) -> Any:
+        original(loop, hand_overs.receive, hand_overs.send())  # Callbacks run in order.
+        return original(loop, *args, **options)
+
+    @_patches.wrap("concurrent.futures.ThreadPoolExecutor.__init__")
+    def init_pool(original: Callable[..., None], pool: Any, *args: Any, **options: Any) -> None:
+        original(pool, *args, **options)
+        pool._idle_semaphore._cond = threading.Condition(_thread.allocate_lock())
 
     @_patches.wrap("logging.Handler.createLock")
     def create_lock(original: Callable[..., None], handler: logging.Handler) -> None:

@@ -63,6 +63,16 @@ def through_event():
     return event.set, event.wait
 
 
+def through_polled_event():
+    event = threading.Event()
+
+    def hear():
+        while not event.is_set():
+            time.sleep(0.0005)
+
+    return event.set, hear
+
+
 def through_semaphore():
     semaphore = threading.Semaphore(0)
     return semaphore.release, semaphore.acquire
@@ -123,6 +133,7 @@ SEEN = {
     "flag under an RLock": through_flag_under("RLock"),
     "condition": through_condition,
     "event": through_event,
+    "flag that is an event": through_polled_event,
     "semaphore": through_semaphore,
     "barrier": through_barrier,
     "future": through_future,

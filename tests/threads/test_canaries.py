@@ -76,3 +76,24 @@ def test_to_thread_goes_through_the_thread_cache_and_back_through_the_token():
         trio.run(trio.to_thread.run_sync, print, "work")
     """)
     assert steps == ["start_thread_soon", "work", "run_sync_soon"]
+
+
+def test_an_event_keeps_its_lock_in_its_condition_and_callbacks_run_in_order():
+    steps = in_plain_python("""
+        import asyncio, threading
+        print(type(threading.Event()._cond._lock).__name__)
+        async def main():
+            for word in ("first", "second"):
+                asyncio.get_running_loop().call_soon_threadsafe(print, word)
+            await asyncio.sleep(0)
+        asyncio.run(main())
+    """)
+    assert steps == ["lock", "first", "second"]
+
+
+def test_a_pool_counts_idle_workers_with_a_semaphore():
+    steps = in_plain_python("""
+        from concurrent.futures import ThreadPoolExecutor
+        print(type(ThreadPoolExecutor()._idle_semaphore._cond).__name__)
+    """)
+    assert steps == ["Condition"]

@@ -51,7 +51,7 @@ class Checker:
     """A task is forgotten once any host's wait for it has returned: nothing later is sure to race with it."""
 
     def __init__(self, findings: Findings, instruments: Instruments, hosts: Hosts, has_data: bool) -> None:
-        self.threads_accesses = HostAccesses(findings)
+        self.threads_accesses = HostAccesses(self._report)
         self.host_accesses = 0
         self._hosts = hosts
         self._findings = findings
@@ -157,7 +157,7 @@ class Checker:
         """Whether a race was certain. Those that hang on indices are left as suspected, or are advice without data."""
         for race in inquiry.races():
             if not race.is_unsettled():
-                report_race(self._findings, race, at_issue=at_issue)
+                self._report(race, at_issue)
                 return True
             if self._has_data:
                 self._suspected.append(race)
@@ -166,6 +166,11 @@ class Checker:
             if regions.is_unsettled(race.later.region):
                 break  # No older one could be certain either.
         return False
+
+    def _report(self, race: Race, at_issue: bool = True) -> None:
+        if race.may_be_handed_over and at_issue:
+            self._hosts.ahead = self._hosts.this_thread.host
+        report_race(self._findings, race, at_issue=at_issue)
 
     def settle(self, at_end: bool = False) -> None:
         """Judge the suspected conflicts whose indices are known by now. At the end, the rest become advice."""

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
 from npurt.checking.lives import Life
-from npurt.checking.races import HostAccess, Owner, Race, TaskAccess, report_race
+from npurt.checking.races import HostAccess, Owner, Race, TaskAccess
 from npurt.core.host import Host
 from npurt.memory import regions
 from npurt.memory.spaces import Allocation
-from npurt.reporting.findings import Findings
 
 # For each allocation. Those that are dropped have ended, so they could only have given advice.
 _KEPT_ACCESSES = 256
+# A host remembers the accesses of this many others. Older ones count as ended, whoever made them.
+_KEPT_HOSTS = 256
+_ANY_HOST = -1
 
 
 @dataclass(slots=True)
@@ -27,31 +30,45 @@ class Recorded:
 
 
 class HostAccesses:
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    def __init__(self, report: Callable[[Race], None]) -> None:
+        self._report = report
         self._numbers = count(1)
 
     def record(self, access: HostAccess, allocation: Allocation) -> Recorded:
         life: Life = allocation.checker_state
         host = access.host
         recorded = Recorded(access, next(self._numbers))
-        host.accesses = {**host.accesses, host.ident: recorded.number}
+        host.accesses = _bounded({**host.accesses, host.number: recorded.number})
         if life.host_accesses is None:
             life.host_accesses = deque(maxlen=_KEPT_ACCESSES)
         life.host_accesses.append(recorded)
         life.race_free_stream = None
         return recorded
 
+    @staticmethod
+    def publish(recorded: Recorded) -> None:
+        recorded.is_published = True
+
     def check(self, issuer: Host, later: TaskAccess, allocation: Allocation) -> None:
         """Report the newest recorded access that conflicts with a task's, unless the issuer is ordered after it."""
         unordered = [
             each
             for each in allocation.checker_state.host_accesses
-            if each.number > issuer.accesses.get(each.access.host.ident, 0)
+            if each.number
+            > max(issuer.accesses.get(each.access.host.number, 0), issuer.accesses.get(_ANY_HOST, 0))
             and (each.access.write or later.write)
             and regions.overlaps(each.access.region, later.region)
         ]
         if unordered:
             worst = max(unordered, key=lambda each: (not each.is_published, each.number))
             race = Race(worst.access, later, allocation, Owner.SAME_ALLOCATION, worst.is_published)
-            report_race(self._findings, race)
+            self._report(race)
+
+
+def _bounded(newest_by_host: dict[int, int]) -> dict[int, int]:
+    if len(newest_by_host) <= 2 * _KEPT_HOSTS:
+        return newest_by_host
+    oldest_kept = sorted(newest_by_host.values())[-_KEPT_HOSTS]
+    return {host: number for host, number in newest_by_host.items() if number > oldest_kept} | {
+        _ANY_HOST: oldest_kept
+    }

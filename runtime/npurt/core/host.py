@@ -28,14 +28,13 @@ class Host(Selector):
     """One thread in one simulation. Only that thread changes it, so a hand-over needs no lock.
 
     `now` is its time in nanoseconds. For `clock`, see Note [Vector clocks]. `accesses` is the same for the
-    hosts' own accesses to pinned memory: by thread, the number of the newest one that is sure to have ended.
+    hosts' own accesses to pinned memory: by host, the number of the newest one that is sure to have ended.
     """
 
     def __init__(self, devices: Devices, instruments: Instruments, number: int) -> None:
         super().__init__(devices, instruments)
         # The thread that made the simulation is number 0.
         self.number = number
-        self.ident = threading.get_ident()
         self.now = 0
         self.clock: Clock = {}
         self.accesses: Mapping[int, int] = {}
@@ -96,6 +95,8 @@ class Hosts:
         self.this_thread = _ThisThread(lambda: Host(devices, instruments, next(numbers)))
         self.published: Clock = {}
         self.latest = 0
+        # The host whose access last came too late for its race to be certain. It is let run ahead from then on.
+        self.ahead: Host | None = None
 
     def publish(self, host: Host) -> None:
         self.published = joined(self.published, host.clock)

@@ -29,3 +29,9 @@ def receive(hand_over: HandOver) -> None:
         runtime = reference()
         if runtime is not None:
             runtime.host.receive(knowledge)
+
+
+def receive_job(hand_over: HandOver) -> None:
+    """As `receive`, for an item from a queue."""
+    turns.note_new_job()
+    receive(hand_over)
