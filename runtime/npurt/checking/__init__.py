@@ -4,6 +4,6 @@ checker           judges each access as it is issued
 lives             what is remembered of each allocation, and of the memory that it leaves behind
 access_history    one stream's reads or writes, kept bounded and searchable by address
 potential_reuse   races with freed blocks that an allocation could have been given
-pinned_checksums  writes to pinned memory that no hook saw
+pinned_guards     accesses to pinned memory that call no hook
 races             the kind of a conflict, and its words
 """

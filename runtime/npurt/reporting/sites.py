@@ -73,6 +73,13 @@ def here() -> Site:
     return _sites.get((id(frame.f_code), frame.f_lasti)) or _site_of(frame)
 
 
+def first_outside_libraries(frame: FrameType) -> FrameType:
+    """The frame that `here` would name, if it were called from this one."""
+    while _is_library[frame.f_globals.get("__name__")] and frame.f_back is not None:
+        frame = frame.f_back
+    return frame
+
+
 def here_with_stack() -> Site:
     """As `here`, with the callers whether or not stacks were requested."""
     stack = list(_user_sites(sys._getframe()))
