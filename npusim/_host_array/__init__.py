@@ -2,12 +2,15 @@
 
 Taking the array, or a view of it, is not an access. Whatever computes a new array returns a plain one.
 
-numpy has no protocol for `np.array(a)`, `other[:] = a`, `np.asarray(a)` or buffers. `coercion` notices the
-first three all the same, and `lookahead` tells from the caller's source whether they read. A plain view that is
-kept for later is out of sight: a read through it gets stale values but is not reported, and a write is left to
-the runtime's backstop for exposed memory.
+numpy has no protocol for `np.array(a)`, `other[:] = a`, plain views or buffers. The runtime sees those, since it
+guards the pages under such an array: see Note [Guarded pages]. The hooks here are quicker than a guard, know a
+whole operation's bytes and name, and work on every system.
 """
 
-from npusim._host_array.array import HostArray, converted, watch
+from npusim._host_array import crash_handlers
+from npusim._host_array.array import HostArray, watch
 
-__all__ = ["HostArray", "converted", "watch"]
+__all__ = ["HostArray", "crash_handlers", "watch"]
+
+crash_handlers.stay_ahead_of("faulthandler.enable")
+crash_handlers.stay_ahead_of("faulthandler.disable")

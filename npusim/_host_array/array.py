@@ -9,14 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from npurt import RaceError, Runtime, Span, current_runtime, regions
-from npusim._host_array import coercion, uses
-from npusim._host_array.lookahead import Lookahead, caller
+from npurt import Runtime, Span, current_runtime, regions
+from npusim._host_array import uses
 from npusim._host_array.uses import Array
 
 if TYPE_CHECKING:
-    from types import FrameType
-
     from npurt import Allocation
 
 Selection = Callable[[Array], Any]
@@ -66,25 +63,7 @@ def watch(array: Array, runtime: Runtime, allocation: Allocation, owner: object 
     block = _Block(array, runtime, allocation, owner)
     for each_runtime, each_allocation in block.allocations():
         each_runtime.host_work.expose(each_allocation, block)
-    return _handed_out(_watched(np.asarray(block).view(array.dtype), block), "numpy")
-
-
-def converted(array: Array, frame: FrameType | None = None) -> None:
-    """Report what the caller will read of an array that numpy is converting, which strips the watch."""
-    if isinstance(array, HostArray) and array._block is not None and array._block.may_race(False):
-        part = Lookahead(frame or caller()).once_converted(_plain(array))
-        if part is not None:
-            array._block.touch(part, False, "conversion to numpy")
-
-
-def _handed_out(view: HostArray, maker: str) -> HostArray:
-    """Return a new view, and report what the caller is about to read of it past every hook."""
-    if view._block is not None and view._block.may_race(False):
-        part = Lookahead(caller()).once_made(_plain(view), maker)
-        if part is not None:
-            view._block.touch(part, False, "copy")
-            view._block = None  # That was its only use, and must not count twice.
-    return view
+    return _watched(np.asarray(block).view(array.dtype), block)
 
 
 def _watched(array: Array, block: _Block) -> HostArray:
@@ -169,9 +148,11 @@ def _view_or_copy(
             return next((_watched(value, block) for block in blocks if block.holds(value)), value)
         return type(value)(map(rewatch, value)) if type(value) in (list, tuple) else value
 
-    result = rewatch(function(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()}))
+    # Guards ignore what is done under the runtime's lock. If this makes a copy, that is reported below.
+    with current_runtime().lock:
+        result = rewatch(function(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()}))
     if isinstance(result, HostArray):
-        return _handed_out(result, name)
+        return result
     if type(result) in (list, tuple) and any(isinstance(part, HostArray) for part in result):
         return result
     # Copy again, since the report lets due tasks run.
@@ -216,24 +197,11 @@ class HostArray(np.ndarray[Any, Any]):
     _block: _Block | None = None
 
     def __array_finalize__(self, parent: Any) -> None:
-        _lender.lend(self)
-        block = getattr(parent, "_block", None)
-        if block is not None and self.base is None:
-            # numpy is about to fill new memory from the parent, as in `np.array(a, subok=True)`.
-            _read(parent, "copy")
-        else:
-            self._block = block
-
-    def _on_coercion(self, frame: FrameType) -> None:
-        try:
-            if not str(frame.f_globals.get("__name__")).startswith("npusim."):
-                converted(self, frame)
-        except RaceError as error:
-            # numpy would not pass it on, so the next call of npusim that checks anything raises it.
-            current_runtime().findings.to_raise = error.finding
+        # With no base, the array has new memory of its own.
+        if self.base is not None:
+            self._block = getattr(parent, "_block", None)
 
     def __dlpack__(self, **options: Any) -> Any:
-        converted(self)
         return (_read(self, "DLPack export") if options.get("copy") else _plain(self)).__dlpack__(**options)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False, /) -> Any:
@@ -241,12 +209,9 @@ class HostArray(np.ndarray[Any, Any]):
 
     def __getitem__(self, key: Any) -> Any:
         if uses.is_basic(key):
-            result = super().__getitem__(key)
-            if isinstance(result, HostArray):
-                return _handed_out(result, "[]")
-            if self._block is None or not self._block.may_race(False):
-                return result
-            return _read(super().__getitem__(uses.as_view(key)), "indexing")[()]
+            if uses.picks_one_element(key, self.ndim) and self._block and self._block.may_race(False):
+                return _read(super().__getitem__(uses.as_view(key)), "indexing")[()]
+            return super().__getitem__(key)
         key = _read(key, "indexing")
         return _touch(self, False, "indexing", lambda array: array[key])[key]
 
@@ -389,7 +354,6 @@ def _override(names: frozenset[str], call: Callable[..., Any]) -> None:
         setattr(HostArray, name, checked(getattr(np.ndarray, name), name.strip("_")))
 
 
-_lender = coercion.Lender(HostArray)
 _override(uses.READING_METHODS, _compute)
 _override(uses.WRITING_METHODS, _modify)
 _override(uses.VIEWING_METHODS, _view_or_copy)

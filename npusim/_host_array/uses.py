@@ -24,8 +24,6 @@ VIEW_IF_POSSIBLE = _words(
 SELECT = _words("delete take take_along_axis")
 MASKED_REDUCTIONS = _words("all amax amin any max mean min prod std sum var")
 SCATTER = _words("copyto fill_diagonal place put put_along_axis putmask")
-SPARING_FUNCTIONS = IGNORE_VALUES | VIEW_IF_POSSIBLE | SELECT | SCATTER | {"full_like"}
-"""Those that may leave some of their first argument unread."""
 
 READING_METHODS = _words(
     "__bool__ __complex__ __contains__ __copy__ __deepcopy__ __float__ __format__ __index__ __int__ "
@@ -42,6 +40,12 @@ def is_basic(key: Any) -> bool:
     if type(key) is tuple:
         return all(map(is_basic, key))
     return key is None or key is ... or (isinstance(key, int | slice | np.integer) and type(key) is not bool)
+
+
+def picks_one_element(key: Any, ndim: int) -> bool:
+    """Tell whether a basic index gives an element, and not a view."""
+    parts = key if type(key) is tuple else (key,)
+    return len(parts) == ndim and all(isinstance(part, int | np.integer) for part in parts)
 
 
 def as_view(key: Any) -> tuple[Any, ...]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,18 +85,8 @@ def numpy(input: Tensor, *, force: bool = False) -> Array:
 
 
 def to_array(input: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
-    """`Tensor.__array__`. numpy strips the watch from the result, so any read has to be reported now.
-
-    Only a program's own `np.asarray(tensor)` may keep the view for later. Every other caller reads it at once.
-    """
-    array = numpy(input)
-    caller = sys._getframe(1)
-    keeps_view = not {"asarray", "asanyarray"}.isdisjoint(caller.f_code.co_names)
-    if not keeps_view or caller.f_globals.get("__name__", "").partition(".")[0] == "numpy":
-        input.touch(False, "conversion to numpy")
-    elif not copy:
-        host_array.converted(array)
-    return np.array(array, dtype, copy=copy, subok=True)
+    """`Tensor.__array__`. It is a read only if it copies."""
+    return np.array(numpy(input), dtype, copy=copy, subok=True)
 
 
 def values(input: Tensor, name: str = "reading") -> Array:

@@ -43,7 +43,10 @@ PATCHES = (
     ),
     Patch(
         targets=(
-            *_in("torch.cuda", "_initialized _is_in_bad_fork _lazy_call _lazy_init _sleep _compile_kernel"),
+            *_in(
+                "torch.cuda",
+                "_initialized _is_in_bad_fork _lazy_call _lazy_init _sleep _compile_kernel _cudart",
+            ),
             *_in("torch.cuda", "_exchange_device _maybe_exchange_device"),
             *_in("torch.cuda", "_get_generator _get_rng_state_offset _set_rng_state_offset"),
             *_in("torch.cuda", "_dump_snapshot _record_memory_history _set_allocator_settings _snapshot"),
@@ -156,8 +159,14 @@ PATCHES = (
     ),
     Patch(
         targets=("torch.Tensor.data_ptr", "torch.Tensor.const_data_ptr", "torch.UntypedStorage.data_ptr"),
-        reason="A program that reads an address can tell when blocks were freed, so exploration must vary that.",
+        reason="A program that reads an address can tell when blocks were freed, so exploration must vary that. "
+        "It can also touch pinned memory unseen, so that must be guarded.",
         canary="test_a_typed_storage_asks_the_untyped_one_for_its_address",
+    ),
+    Patch(
+        targets=("torch.utils.swap_tensors",),
+        reason="It refuses a tensor that has a weak reference, and npusim keeps one for cudaHostRegister.",
+        canary="test_swap_tensors_refuses_a_weak_reference",
     ),
     Patch(
         targets=("torch.nn.init._no_grad_trunc_normal_",),
@@ -167,7 +176,7 @@ PATCHES = (
     # The host's accesses to pinned memory
     Patch(
         targets=(
-            *_in("torch.Tensor", "tolist numpy __array__ __deepcopy__ __reduce_ex__ apply_ map_ map2_"),
+            *_in("torch.Tensor", "tolist numpy __deepcopy__ __reduce_ex__ apply_ map_ map2_"),
             *_in("torch.UntypedStorage", "__iter__ copy_ fill_"),
         ),
         reason="They read or write memory with no operator on the tensor, so the checker would not hear of it.",
@@ -188,9 +197,20 @@ PATCHES = (
         canary="test_the_legacy_constructor_refuses_the_watch_key",
     ),
     Patch(
-        targets=_in("numpy", "asanyarray asarray ascontiguousarray from_dlpack frombuffer"),
-        reason="They return a plain view of pinned memory, whose later uses nothing would see.",
-        canary="test_numpys_converters_return_plain_views",
+        targets=(
+            *_in("torch.UntypedStorage", "__getitem__ __setitem__ _byteswap _set_from_file _write_file"),
+            *("torch.Tensor.__dlpack__", "torch.to_dlpack", "torch.utils.dlpack.to_dlpack"),
+        ),
+        reason="They use or hand out the address of memory. If that is pinned, its pages must be guarded.",
+        canary="test_storage_methods_and_dlpack_do_not_ask_for_the_address",
+    ),
+    Patch(
+        targets=(
+            *_in("faulthandler", "enable disable"),
+            "torch.utils.data._utils.signal_handling._set_worker_signal_handlers",
+        ),
+        reason="They set a handler for SIGSEGV, which would take an access to a guarded page for a crash.",
+        canary="test_crash_handlers_are_set_through_these_functions",
     ),
     Patch(
         targets=_in("safetensors.torch", "save save_file"),

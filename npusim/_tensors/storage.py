@@ -137,10 +137,12 @@ class Storage:
         Memory inside a pinned block is pinned and race-checked, but the storage does not own the block.
         """
         found = runtime.memory.find_pinned(address) if nbytes else None
-        if found is not None:
+        if found is not None and found.offset + nbytes <= found.allocation.nbytes:
             storage = cls(runtime, nbytes, HOST, True, found.allocation)
             storage.owns = storage.tracked = False
             storage.start = found.offset
+            if found.allocation.block is None:
+                storage._share_with_program(address, owner)
         else:
             storage = cls(runtime, nbytes, HOST, False, None)
             storage.has_data = True
@@ -148,6 +150,14 @@ class Storage:
             storage._bytes = np.asarray(_ForeignBytes(address, nbytes, owner)) if nbytes else None
         storage._owner = owner
         return storage
+
+    def _share_with_program(self, address: int, owner: object) -> None:
+        """For pinned memory that was registered, or made in another simulation: arrays over it may exist."""
+        assert self.allocation is not None
+        # No allocator keeps it mapped while a task uses it, so the task's arrays must.
+        self._bytes = np.asarray(_ForeignBytes(address, self.nbytes, owner))
+        if not self.runtime.host_work.is_exposed(self.allocation):
+            self.runtime.host_work.expose(self.allocation)
 
     @property
     def descriptor(self) -> Descriptor:
@@ -297,9 +307,6 @@ class View:
             return self
         alias = Storage.foreign(runtime, home.allocation.bytes().ctypes.data + home.start, home.nbytes, home)
         alias.has_data = home.has_data
-        is_exposed = home.runtime.host_work.is_exposed(home.allocation)
-        if is_exposed and alias.allocation is not None and not runtime.host_work.is_exposed(alias.allocation):
-            runtime.host_work.expose(alias.allocation)
         return View(alias, self.layout, self.offset)
 
     def host_array(self, write: bool, name: str) -> Array:

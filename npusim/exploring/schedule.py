@@ -60,7 +60,7 @@ class ExploringSchedule(Lazy):
             self._note_other_thread()
         if self.side_effects.note_issue(task):
             self._run_at_once(task)
-        if self.runtime.checker.checksums.watched and self._is_early_upload(task):
+        if self.runtime.executor.guards.has_unfinished_reads() and self._is_early_upload(task):
             self._run_at_once(task)
 
     def _note_other_thread(self) -> None:
@@ -80,7 +80,7 @@ class ExploringSchedule(Lazy):
         if not self._uploads_run_at_once:
             return False
         reads, _ = spans_of(task)
-        return any(self.runtime.checker.is_exposed(span.allocation) for span in reads)
+        return any(self.runtime.host_work.is_exposed(span.allocation) for span in reads)
 
     def _run_at_once(self, task: Task) -> None:
         if not self._gates.block(task):

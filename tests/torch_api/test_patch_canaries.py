@@ -5,11 +5,13 @@ calls the library's original.
 """
 
 import _signal
+import faulthandler
 import inspect
 import io
 import multiprocessing.spawn
 import signal
 import sys
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -210,13 +212,29 @@ def test_the_legacy_constructor_refuses_the_watch_key(spelling):
     assert not original("torch.FloatTensor.__class__.__instancecheck__")(torch.FloatTensor, tensor)
 
 
-def test_numpys_converters_return_plain_views():
-    array = np.ones(4).view(type("Subclass", (np.ndarray,), {}))
-    for convert in (np.asarray, np.ascontiguousarray, np.from_dlpack, np.frombuffer):
-        view = convert(array)
-        assert type(view) is np.ndarray and np.shares_memory(view, array)
-    tensor = torch.ones(4)
-    assert np.asanyarray(tensor).ctypes.data == tensor.data_ptr()
+def test_storage_methods_and_dlpack_do_not_ask_for_the_address():
+    tensor = torch.ones(4, dtype=torch.uint8)
+    held = tensor.untyped_storage()
+    with spy(torch.UntypedStorage, "data_ptr") as of_storage, spy(torch.Tensor, "data_ptr") as of_tensor:
+        held[0] = held[1] + 1
+        held._byteswap(2)
+        assert np.from_dlpack(tensor).tolist() == [1, 2, 1, 1]
+        assert torch.from_dlpack(torch.to_dlpack(tensor)).tolist() == [1, 2, 1, 1]
+    assert not of_storage.called and not of_tensor.called
+
+
+def test_crash_handlers_are_set_through_these_functions():
+    assert "signal_handling._set_worker_signal_handlers()" in inspect.getsource(
+        torch.utils.data._utils.worker._worker_loop
+    )
+    assert inspect.isbuiltin(inspect.unwrap(faulthandler.enable))
+
+
+def test_swap_tensors_refuses_a_weak_reference():
+    tensor = torch.ones(1)
+    reference = weakref.ref(tensor)
+    with pytest.raises(RuntimeError, match="weakref"):
+        torch.utils.swap_tensors(reference(), torch.ones(1))
 
 
 def test_safetensors_reads_by_address():

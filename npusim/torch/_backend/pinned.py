@@ -10,7 +10,7 @@ Note [Watched tensors]
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -72,6 +72,27 @@ def holds(held: torch.UntypedStorage) -> bool:
     if held.device.type != "cpu":
         return False
     return current_runtime().memory.find_pinned(private.storage_data_ptr(held)) is not None
+
+
+def expose(held: torch.UntypedStorage) -> None:
+    """If a storage is pinned, have it guarded from now on: code that calls no hook is getting its address."""
+    if held.device.type != "cpu":
+        return
+    runtime = current_runtime()
+    found = runtime.memory.find_pinned(private.storage_data_ptr(held))
+    if found is not None and getattr(held, "exposed_allocation", None) is not found.allocation:
+        held.exposed_allocation = found.allocation  # type: ignore[attr-defined]
+        runtime.host_work.expose(found.allocation, held)
+
+
+def guard_downloads(tensors: Iterable[torch.Tensor]) -> None:
+    """Guard what tasks are writing to the pinned ones now, since C++ is about to get their addresses."""
+    runtime = current_runtime()
+    for tensor in filter(is_watched, tensors):
+        with private.no_torch_function():
+            found = runtime.memory.find_pinned(private.storage_data_ptr(tensor.untyped_storage()))
+        if found is not None and runtime.host_work.may_race(found.allocation, write=False):
+            runtime.host_work.guard_tasks_in_flight(found.allocation)
 
 
 def holds_array(array: np.ndarray[Any, Any]) -> bool:

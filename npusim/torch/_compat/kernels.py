@@ -45,21 +45,32 @@ def cuda_autocast_operators() -> set[str]:
     return {name.removeprefix("aten::") for name in names if name.startswith("aten::")}
 
 
-def register_watch_kernel(kernel: Callable[..., Any]) -> None:
-    """Send the operators on a watched tensor to `kernel(keys, op, *args, **kwargs)`, composite ones aside."""
+def register_watch_kernels(kernel: Callable[..., Any], composite_kernel: Callable[..., Any]) -> None:
+    """Send the operators on a watched tensor to `kernel(keys, op, *args, **kwargs)`, composite ones aside.
 
-    def by_name(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return kernel(keys, _aten_operator(name), *args, **kwargs)
+    Those go to `composite_kernel` if they take several tensors, of which one may hold lengths or indices.
+    """
+
+    def by_name(chosen: Callable[..., Any], name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return chosen(keys, _aten_operator(name), *args, **kwargs)
 
     # A fallback written in Python fails under a dispatch mode, so each aten operator gets its own kernel too.
     _every_namespace.fallback(kernel, private.WATCH_KEY_NAME, with_keyset=True)
     for name in private.all_operator_names():
         if not name.startswith("aten::"):
             continue
-        if _is_composite(name) or name.partition(".")[0] in _COMMON_VIEWS:
+        is_composite = _is_composite(name)
+        if name.partition(".")[0] in _COMMON_VIEWS or (is_composite and _tensor_count(name) < 2):
             _aten.impl(name, torch.library.fallthrough_kernel, private.WATCH_KEY_NAME)
         else:
-            _aten.impl(name, partial(by_name, name), private.WATCH_KEY_NAME, with_keyset=True)
+            chosen = composite_kernel if is_composite else kernel
+            _aten.impl(name, partial(by_name, chosen, name), private.WATCH_KEY_NAME, with_keyset=True)
+
+
+def _tensor_count(name: str) -> int:
+    base, _, overload = name.partition(".")
+    arguments = torch._C._get_schema(base, overload).arguments
+    return sum(isinstance(argument.type, torch.TensorType) for argument in arguments)
 
 
 def _is_composite(name: str) -> bool:

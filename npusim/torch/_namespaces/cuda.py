@@ -16,10 +16,17 @@ from typing import Any, NoReturn
 import torch
 
 from npusim import _patches, memory
-from npusim.torch._namespaces import devices, namespace, nvtx, refusals, streams
+from npusim.torch._namespaces import cudart, devices, namespace, nvtx, refusals, streams
 
 # These are left as they are: exceptions, constants, and two modules that only call other names of torch.
-HARMLESS = ("AcceleratorError", "DeferredCudaCallError", "OutOfMemoryError", "CudaError", "cudaStatus")
+HARMLESS = (
+    "AcceleratorError",
+    "DeferredCudaCallError",
+    "OutOfMemoryError",
+    "CudaError",
+    "cudaStatus",
+    "check_error",
+)
 HARMLESS_MODULES = ("torch.cuda.amp", "torch.cuda.comm")
 
 # The private functions that programs do call, and that need a driver or a compiler.
@@ -40,6 +47,7 @@ def _arch_list() -> list[str]:
 
 _SHARED = {
     **namespace.TOP_LEVEL,
+    "cudart": cudart.cudart,
     "device_memory_used": _memory_used,
     "get_arch_list": _arch_list,
     "is_tf32_supported": lambda: True,
@@ -66,6 +74,7 @@ def install() -> None:
     for module in public_modules():
         if not module.__name__.startswith(HARMLESS_MODULES):
             _replace_contents(module)
+    _patches.replace("torch.cuda._cudart", cudart.RUNTIME)
     _patches.replace("torch._C._cuda_clearCublasWorkspaces", lambda: None)
     _patches.replace(
         "torch._C._cuda_getCurrentRawStream", lambda device: streams.current_stream(device).cuda_stream

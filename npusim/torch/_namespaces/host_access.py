@@ -1,10 +1,13 @@
 """See the host's reads and writes of pinned memory, and report them to the checker.
 
-Operators are seen by `host_operators.watch`. Here are the few methods that reach memory without one.
+Operators are seen by `host_operators.watch`. Here are the few methods that reach memory without one. Each
+reports its access, or else exposes the memory, so that the runtime guards it.
 """
 
 from __future__ import annotations
 
+import copy
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,28 +16,31 @@ import torch
 
 from npurt import current_runtime
 from npusim import _patches
-from npusim.torch._backend import pinned
-from npusim.torch._compat import kernels
+from npusim._host_array import crash_handlers
+from npusim.torch._backend import pinned, transfers
+from npusim.torch._compat import kernels, private
 from npusim.torch._namespaces import arrays, storages
-from npusim.torch._namespaces.host_operators import read_values, require_values, touch, watch
+from npusim.torch._namespaces.host_operators import read_values, require_values, touch, watch, watch_composite
 
 
 def install() -> None:
-    kernels.register_watch_kernel(watch)
+    kernels.register_watch_kernels(watch, watch_composite)
     kernels.register_pinning_kernels(pin=_pin_memory, is_pinned=_is_pinned)
     _patches.wrap("torch.Tensor.tolist")(partial(_read, "tolist"))
-    _patches.wrap("torch.Tensor.__reduce_ex__")(partial(_read, "pickling"))
+    _patches.wrap("torch.Tensor.__reduce_ex__")(_reduce)
     _patches.wrap("torch.Tensor.__deepcopy__")(_deepcopy)
     _patches.wrap("torch.Tensor.numpy")(_numpy)
-    # numpy makes a plain array of what this returns, and later reads of that are not seen. So this counts as
-    # the read. The functions of numpy that may take only a view are patched in `arrays`.
-    _patches.wrap("torch.Tensor.__array__")(partial(_read, "conversion to an array"))
     _patches.wrap("torch.Tensor.set_")(_set)
     for name in ("apply_", "map_", "map2_"):
         _patches.wrap(f"torch.Tensor.{name}")(partial(_apply, name))
     _patches.wrap("torch.UntypedStorage.__iter__")(_iterate_storage)
     _patches.wrap("torch.UntypedStorage.fill_")(_fill_storage)
     _patches.wrap("torch.UntypedStorage.copy_")(_copy_storage)
+    for name in ("__getitem__", "__setitem__", "_byteswap", "_set_from_file", "_write_file"):
+        _patches.wrap(f"torch.UntypedStorage.{name}")(_expose_storage)
+    for target in ("torch.Tensor.__dlpack__", "torch.to_dlpack", "torch.utils.dlpack.to_dlpack"):
+        _patches.wrap(target)(_expose_tensor)
+    crash_handlers.stay_ahead_of("torch.utils.data._utils.signal_handling._set_worker_signal_handlers")
 
 
 def touch_storage(held: torch.UntypedStorage, name: str, *, write: bool) -> None:
@@ -57,6 +63,42 @@ def _is_pinned(tensor: torch.Tensor, device: torch.device | None = None) -> bool
 def _read(name: str, original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     read_values(tensor, name)
     return original(tensor, *args, **kwargs)
+
+
+def _reduce(original: Callable[..., Any], tensor: torch.Tensor, protocol: int) -> Any:
+    if _is_for_shallow_copy():
+        return original(tensor, protocol)
+    read_values(tensor, "pickling")
+    if pinned.is_watched(tensor):
+        # The whole storage is saved, but whoever loads it gets only this view.
+        with private.no_torch_function():
+            pinned.expose(tensor.untyped_storage())
+            whole = transfers.view_of(storages.bytes_of(tensor.untyped_storage()))
+        for span in whole.spans():
+            whole.storage.runtime.host_work.excuse_read(span)
+    return original(tensor, protocol)
+
+
+def _is_for_shallow_copy() -> bool:
+    """`copy.copy` goes through `__reduce_ex__` as pickle does, but only takes a view."""
+    frame = sys._getframe()
+    while frame.f_back is not None and str(frame.f_globals.get("__name__")).startswith(("npusim.", "torch.")):
+        frame = frame.f_back
+    return frame.f_code is copy.copy.__code__
+
+
+def _expose_storage(
+    original: Callable[..., Any], held: torch.UntypedStorage, *args: Any, **kwargs: Any
+) -> Any:
+    pinned.expose(held)
+    return original(held, *args, **kwargs)
+
+
+def _expose_tensor(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(data, torch.Tensor) and pinned.is_watched(data):
+        with private.no_torch_function():
+            pinned.expose(data.untyped_storage())
+    return original(data, *args, **kwargs)
 
 
 def _apply(name: str, original: Callable[..., Any], tensor: torch.Tensor, *args: Any) -> Any:

@@ -20,6 +20,7 @@ from npusim.torch._ops import immediate
 from npusim.torch._ops.operator import Operator, operator
 from npusim.torch._ops.spec import Arguments, Overlap
 
+_TRANSFERS = ("aten::copy_", "aten::_to_copy")
 _RESIZING = ("resize_", "resize_as_")
 # Their results have no values if their sources have none, which the `copy_` within them sees to.
 _COPYING = ("clone", "_to_copy", "_pin_memory")
@@ -54,6 +55,8 @@ def watch(keys: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     keys = keys.remove(private.WATCH_KEY)
     known = _operator_of(op)
     if known is None or _involves_device(args, kwargs):
+        if known is not None and known.base not in _TRANSFERS:
+            pinned.guard_downloads(_tensors([*args, *kwargs.values()]))
         # The operators that this one calls come here in their turn, and the copy planner checks a transfer.
         return call_for_program(private.builtin_redispatch(op), keys, *args, **kwargs)
     name = known.base.partition("::")[2]
@@ -81,6 +84,12 @@ def watch(keys: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
             pinned.regain_values(operand.tensor)
     with private.unwatched():
         return call_for_program(private.builtin_call(op), *args, **kwargs)
+
+
+def watch_composite(keys: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator that is made of others. It may also read a tensor of lengths through a pointer."""
+    pinned.guard_downloads(_tensors([*args, *kwargs.values()]))
+    return call_for_program(private.builtin_redispatch(op), keys.remove(private.WATCH_KEY), *args, **kwargs)
 
 
 @cache

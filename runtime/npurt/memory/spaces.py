@@ -69,6 +69,7 @@ class Mapping:
         "array",
         "cache",
         "checker_state",
+        "is_registered",
         "live",
         "pages",
         "size",
@@ -82,6 +83,8 @@ class Mapping:
         # Memory adopted from another simulation has an array, but no pages of its own.
         self.array: NDArray[np.uint8] | None = None
         self.pages: Pages | None = None
+        # Whether the bytes are the program's own, which it has pinned in place.
+        self.is_registered = False
         # Whatever a front end builds over the bytes and wants to keep from one allocation to the next.
         self.cache: dict[Any, Any] = {}
         self.live: dict[int, Allocation] = {}
@@ -99,7 +102,7 @@ class Mapping:
                 self.pages = Pages(self.size)
                 self.array = self.pages.array
                 if self.space.device == HOST:
-                    _list_as_pinned(self, self.array.ctypes.data)
+                    list_as_pinned(self, self.array.ctypes.data)
             return self.array
 
     def drop_pages(self) -> None:
@@ -164,11 +167,25 @@ _real_address = attrgetter("real_address")
 _lock = new_lock()
 
 
-def _list_as_pinned(mapping: Mapping, real_address: int) -> None:
+def list_as_pinned(mapping: Mapping, real_address: int) -> None:
     # Any entry that starts within these pages is of older ones, which have been unmapped since.
-    low = bisect_left(_pinned, real_address, key=_real_address)
-    high = bisect_left(_pinned, real_address + mapping.size, key=_real_address)
-    _pinned[low:high] = [_PinnedPages(real_address, weakref.ref(mapping))]
+    with _lock:
+        low = bisect_left(_pinned, real_address, key=_real_address)
+        high = bisect_left(_pinned, real_address + mapping.size, key=_real_address)
+        _pinned[low:high] = [_PinnedPages(real_address, weakref.ref(mapping))]
+
+
+def meets_pinned(real_address: int, nbytes: int) -> bool:
+    """Whether some of these bytes of the process are pinned."""
+    with _lock:
+        first = max(0, bisect_right(_pinned, real_address, key=_real_address) - 1)
+        last = bisect_left(_pinned, real_address + nbytes, key=_real_address)
+        near = _pinned[first:last]
+    for start, reference in near:
+        mapping = reference()
+        if mapping is not None and mapping.array is not None and real_address < start + mapping.size:
+            return True
+    return False
 
 
 def find_pinned(real_address: int) -> Location | None:

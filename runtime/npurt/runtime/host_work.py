@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import weakref
 
 from npurt.checking.checker import Checker
@@ -22,7 +23,8 @@ class HostWork:
         self._lock = calls.lock
         self._schedule = schedule
         self._checker = checker
-        self._checksums = schedule.executor.checksums
+        self._guards = schedule.executor.guards
+        self._guards.before_opening = _let_others_stop
         self._trace = trace
         self._instruments = instruments
 
@@ -37,8 +39,8 @@ class HostWork:
             self._schedule.host_touches(span, write)
             access = HostAccess(self._schedule.host, span.region, write, name, here(), is_direct)
             self._checker.check_host(access, span.allocation)
-            if write:
-                self._checksums.stop_watching(span.allocation, span.region)
+            if self._guards.in_flight:
+                self._guards.note_hooked(access, span.allocation)
             if turns.other_threads():
                 self._record(access, span.allocation)
 
@@ -49,6 +51,12 @@ class HostWork:
             turns.let_others_run(self._lock, turns.Priority.ACCESS)
         finally:
             recorded.is_published = True
+
+    def excuse_read(self, span: Span) -> None:
+        """The call in progress will copy these bytes, but those that it has not reported make no difference."""
+        with self._lock:
+            access = HostAccess(self._schedule.host, span.region, False, "", here())
+            self._guards.note_hooked(access, span.allocation)
 
     def before_direct_free(self, allocation: Allocation, name: str) -> None:
         """Check a free that waits for nothing, after which the driver may give the memory to anyone."""
@@ -66,16 +74,22 @@ class HostWork:
             return self._checker.host_may_race(self._schedule.host, allocation, write)
 
     def expose(self, allocation: Allocation, holder: object = None) -> None:
-        """Note that pinned memory can be written past every hook, while `holder` lives or else for good."""
+        """Note that pinned memory can be reached past every hook, while `holder` lives or else for good."""
         if not allocation.mapping.space.has_bytes:
             return
         with self._lock:
-            self._checksums.expose(allocation)
+            self._guards.expose(allocation)
         if holder is not None:
-            weakref.finalize(holder, self._checksums.conceal, allocation).atexit = False
+            weakref.finalize(holder, self._guards.conceal, allocation).atexit = False
+
+    def guard_tasks_in_flight(self, allocation: Allocation) -> None:
+        """As `expose`, but only until the tasks that use the allocation now have been waited for."""
+        with self._lock:
+            self._guards.expose(allocation)
+            self._guards.conceal(allocation)
 
     def is_exposed(self, allocation: Allocation) -> bool:
-        return allocation in self._checksums.exposures
+        return allocation in self._guards.exposures
 
     def spend(self, name: str, ns: int, nbytes: int = 0) -> None:
         """Spend time on work such as a cast on the host."""
@@ -90,3 +104,10 @@ class HostWork:
         with self._lock:
             host = self._schedule.host
             self._trace.add(HostStep("range", name, host.number, start, host.now, here()))
+
+
+def _let_others_stop() -> None:
+    """Let the other threads run up to their next guarded access. The runtime stays locked, so they stop there."""
+    if turns.other_threads():
+        with (unrelated_lock := _thread.RLock()):
+            turns.let_others_run(unrelated_lock, turns.Priority.WAIT)

@@ -52,8 +52,8 @@ class Issuer:
             for instrument in self._instruments.active:
                 instrument.before_issue(task)
             self._checker.admit(task)
-            if self._executor.checksums.exposures:
-                self._executor.checksums.note_issue(task, command)
+            if self._executor.guards.exposures:
+                self._executor.guards.note_issue(task, command)
 
             host.now = task.issued
             self._executor.last_id = task.id

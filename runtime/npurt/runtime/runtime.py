@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from npurt.checking.checker import Checker
-from npurt.checking.pinned_checksums import PinnedChecksums
+from npurt.checking.pinned_guards import PinnedGuards
 from npurt.core.devices import Device, Devices
 from npurt.core.host import Host, Hosts
 from npurt.core.instruments import Instruments
@@ -54,7 +54,8 @@ class Runtime:
         self.checker = Checker(self.findings, instruments, self.hosts, options.data)
 
         # What runs the tasks
-        self.executor = Executor(self.devices, PinnedChecksums(self.findings), self.trace, instruments)
+        guards = PinnedGuards(self.lock, self.checker, self.findings, self.hosts)
+        self.executor = Executor(self.devices, guards, self.trace, instruments)
         self.schedule = self._make_schedule()
 
         # What a program calls
@@ -71,6 +72,11 @@ class Runtime:
     def host(self) -> Host:
         """The calling thread's."""
         return self.hosts.this_thread.host
+
+    @property
+    def unchecked(self) -> Sequence[str]:
+        """A sentence for each kind of access that the program may have made, and that could not be checked."""
+        return self.executor.guards.unchecked
 
     @contextmanager
     def up_to_date(self) -> Iterator[None]:

@@ -155,7 +155,12 @@ class Waits:
             if turns.other_threads() and (priority := self._priority_of_news(host)) is not None:
                 turns.let_others_run(self._calls.lock, priority)
         finally:
-            self._hosts.publish(host)
+            self._publish_now(host)
+
+    def _publish_now(self, host: Host) -> None:
+        self._hosts.publish(host)
+        if self._executor.guards.in_flight:
+            self._executor.guards.release_published()
 
     def _priority_of_news(self, host: Host) -> turns.Priority | None:
         """None if the host has learned nothing that other threads could not have been told already."""
@@ -282,7 +287,7 @@ class Waits:
             self.complete_without_order()
             for point in self._unseen_ends(self._devices.streams()):
                 self._host.learn(point)
-            self._hosts.publish(self._host)
+            self._publish_now(self._host)
             self._checker.settle(at_end=True)
             self._trace.flush()
             for stream in self._devices.streams():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from heapq import heapreplace
 
-from npurt.checking.pinned_checksums import PinnedChecksums
+from npurt.checking.pinned_guards import PinnedGuards
 from npurt.core.devices import Devices
 from npurt.core.instruments import Instruments
 from npurt.core.tasks import Task
@@ -19,7 +19,7 @@ class Executor:
     """A task goes through `submit`, `begin` and `complete`, in that order."""
 
     def __init__(
-        self, devices: Devices, checksums: PinnedChecksums, trace: Trace, instruments: Instruments
+        self, devices: Devices, guards: PinnedGuards, trace: Trace, instruments: Instruments
     ) -> None:
         # The id of the newest task that has been issued.
         self.last_id = 0
@@ -28,7 +28,7 @@ class Executor:
         # The schedule sets this, to hear of each task that becomes the first on its stream.
         self.on_head: Callable[[Task], None] = lambda task: None
         self._devices = devices
-        self.checksums = checksums
+        self.guards = guards
         self._trace = trace
         self._instruments = instruments
 
@@ -77,18 +77,18 @@ class Executor:
         command = task.command
         if command is None:
             return
-        if self.checksums.watched:
-            self.checksums.before_run(task, command)
         if command.action is not None and task.stream.device.failure is None:
             self.running = task
             try:
-                command.action(*command.args)
+                if self.guards.in_flight:
+                    with self.guards.opened_for(command):
+                        command.action(*command.args)
+                else:
+                    command.action(*command.args)
             except Exception as error:
                 self._fail(task, error)
             finally:
                 self.running = None
-        if self.checksums.watched:
-            self.checksums.after_run(command)
         task.command = None
 
     def nothing_can_run(self, goal: Task) -> DeadlockError:

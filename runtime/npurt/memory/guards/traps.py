@@ -1,0 +1,165 @@
+"""Calling Python when any code of the process touches a guarded page.
+
+An instruction that does so gets SIGSEGV. A system call would fail with EFAULT, so the C library's input and
+output functions are intercepted before they make it.
+
+The first steps are machine code (traps.ll), for two reasons. A real crash must reach the older handler without
+running Python. And a worker thread of compiled code must not wait for ever for the interpreter's lock, which
+its caller may hold until the worker ends. Such a thread waits a moment, lifts the guard itself and goes on, and
+Python hears of the event late.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import platform
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from npurt.memory.guards.linking import Redirection
+from npurt.support.forking import load
+
+IS_SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
+MOST_RANGES = 8192
+
+_SA_SIGINFO = 4
+_SA_NODEFER = 0x40000000
+
+# By the way in which they name their buffers, and by whether they write them.
+_INTERCEPTED = {
+    ("like_write", False): "write pwrite pwrite64 send sendto",
+    ("like_write", True): "read pread pread64 recv recvfrom __read_chk __pread64_chk __recv_chk",
+    ("like_fwrite", False): "fwrite fwrite_unlocked",
+    ("like_fwrite", True): "fread fread_unlocked",
+    ("like_writev", False): "writev pwritev pwritev2 pwritev64 pwritev64v2",
+    ("like_writev", True): "readv preadv preadv2 preadv64 preadv64v2",
+    ("like_sendmsg", False): "sendmsg",
+    ("like_sendmsg", True): "recvmsg",
+}
+_ARGUMENTS = "i64 %a, i64 %b, i64 %c, i64 %d, i64 %e, i64 %f"
+
+
+class Kind(enum.IntEnum):
+    FAULT = 0
+    #: A system call is about to use a buffer.
+    CALL = 1
+    #: The system call has returned, or the instruction for which `must_step` was set has run.
+    DONE = 2
+
+
+class Event(ctypes.Structure):
+    """`thread` is the one that touched the page. With `is_late` it has gone on, and `registers` are gone."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            *("kind", "address", "length", "write", "instruction", "registers", "thread"),
+            *("is_late", "must_step"),
+        )
+    )
+
+
+class _Action(ctypes.Structure):
+    """`struct sigaction`."""
+
+    _fields_ = (
+        ("handler", ctypes.c_uint64),
+        ("mask", ctypes.c_uint64 * 16),
+        ("flags", ctypes.c_int),
+        ("restorer", ctypes.c_uint64),
+    )
+
+
+class Traps:
+    """There is one for the process, and it lives until the process ends."""
+
+    def __init__(self, handle: Callable[[Event], None], on_error: Callable[[BaseException], None]) -> None:
+        self._libc = ctypes.PyDLL(None)
+        functions = self._functions_to_intercept()
+        self._engine = _compile(Path(__file__).with_suffix(".ll").read_text() + "".join(functions.values()))
+        address_of = self._engine.get_function_address
+        self._redirection = Redirection({name: address_of(f"intercept_{name}") for name in functions})
+
+        flags = _SA_SIGINFO | _SA_NODEFER
+        self._actions = {
+            int(signal.SIGSEGV): _Action(handler=address_of("on_fault"), flags=flags),
+            int(signal.SIGTRAP): _Action(handler=address_of("on_step"), flags=flags),
+        }
+        self._older_actions = {number: _Action() for number in self._actions}
+        self._older_addresses = (ctypes.c_uint64 * signal.NSIG)()
+        for number, action in self._older_actions.items():
+            self._older_addresses[number] = ctypes.addressof(action)
+        self._variable("older_actions").value = ctypes.addressof(self._older_addresses)
+
+        self._callbacks = (lambda address: handle(Event.from_address(address))), on_error
+        self._variable("handler").value = id(self._callbacks[0])
+        self._variable("on_error").value = id(on_error)
+
+        self._ranges = (ctypes.c_uint64 * (2 * MOST_RANGES))()
+        self._range_count = self._variable("range_count")
+        self._retried_address = self._variable("retried_address")
+        self._free_slots: list[int] = []
+        self._variable("ranges").value = ctypes.addressof(self._ranges)
+        # Threads go on calling the machine code while Python shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def take_over(self) -> None:
+        """Come before the signal handlers that were set, and into the libraries that were loaded, since last time."""
+        replaced = _Action()
+        for number, action in self._actions.items():
+            self._libc.sigaction(number, ctypes.byref(action), ctypes.byref(replaced))
+            if replaced.handler != action.handler:
+                ctypes.pointer(self._older_actions[number])[0] = replaced
+        self._redirection.extend_to_new_libraries()
+
+    def add_range(self, start: int, end: int) -> int | None:
+        """Send the events in some memory to Python. Returns a slot for `remove_range`, or None if none is left."""
+        if not self._free_slots:
+            if self._range_count.value == MOST_RANGES:
+                return None
+            self._free_slots.append(self._range_count.value)
+            self._range_count.value += 1
+        slot = self._free_slots.pop()
+        self._ranges[2 * slot] = start
+        self._ranges[2 * slot + 1] = end
+        return slot
+
+    def remove_range(self, slot: int) -> None:
+        self._retried_address.value = 0
+        self._ranges[2 * slot + 1] = 0
+        self._free_slots.append(slot)
+        if len(self._free_slots) == self._range_count.value:
+            self._range_count.value = 0
+            self._free_slots.clear()
+
+    def _variable(self, name: str) -> ctypes.c_uint64:
+        return ctypes.c_uint64.from_address(self._engine.get_global_value_address(name))
+
+    def _functions_to_intercept(self) -> dict[str, str]:
+        """By name, the source of the function that takes its place."""
+        sources = {}
+        for (caller, write), names in _INTERCEPTED.items():
+            for name in names.split():
+                if hasattr(self._libc, name):
+                    original = ctypes.cast(self._libc[name], ctypes.c_void_p).value
+                    sources[name] = f"""
+                        define i64 @intercept_{name}({_ARGUMENTS}) {{
+                          %result = call i64 @{caller}(i64 {original}, i64 {int(write)}, {_ARGUMENTS})
+                          ret i64 %result
+                        }}"""
+        return sources
+
+
+def _compile(source: str) -> Any:
+    llvm = load("llvmlite.binding")
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
+    engine.finalize_object()
+    engine._dispose = lambda: None  # The code must outlast Python itself.
+    return engine
