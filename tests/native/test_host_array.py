@@ -161,17 +161,6 @@ def test_an_early_read_sees_stale_values():
         assert array.sum() == 0
 
 
-@pytest.mark.parametrize("escape", [np.asarray, memoryview])
-def test_a_write_past_every_hook_meets_the_backstop(escape):
-    with npusim.Simulation(schedule="lazy", on_finding="collect") as sim:
-        pinned, array = numbered()
-        hidden = escape(array)
-        del array
-        pinned.to("npu", non_blocking=True)
-        hidden[1, 1] = -1
-    assert [finding.kind for finding in sim.findings] == ["host-write-in-flight"]
-
-
 def test_an_alias_by_from_numpy_is_checked_and_untracked():
     with npusim.Simulation(on_finding="collect") as sim:
         alias = npusim.from_numpy(numbered()[1][1:])

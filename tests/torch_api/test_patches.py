@@ -57,7 +57,7 @@ def test_every_name_that_changes_is_in_the_table_and_listed_with_its_original(in
         "torch.cuda.is_available",
         "torch.Tensor.to",
         "torch.tensortype.__instancecheck__",
-        "numpy.asarray",
+        "faulthandler.enable",
         "_signal.signal",
     }
 

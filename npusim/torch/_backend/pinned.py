@@ -85,6 +85,12 @@ def expose(held: torch.UntypedStorage) -> None:
         runtime.host_work.expose(found.allocation, held)
 
 
+def expose_tensor(tensor: torch.Tensor) -> None:
+    if is_watched(tensor):
+        with private.no_torch_function():
+            expose(tensor.untyped_storage())
+
+
 def guard_downloads(tensors: Iterable[torch.Tensor]) -> None:
     """Guard what tasks are writing to the pinned ones now, since C++ is about to get their addresses."""
     runtime = current_runtime()

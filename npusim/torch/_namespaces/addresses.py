@@ -52,8 +52,7 @@ def _noting_reads(original: Callable[[torch.Tensor], int]) -> Callable[[torch.Te
         if keys.has(_DEVICE_KEY) or keys.has(private.WATCH_KEY):
             current_runtime().memory.note_placement_observed()
         if keys.has(private.WATCH_KEY):
-            with private.no_torch_function():
-                pinned.expose(tensor.untyped_storage())
+            pinned.expose_tensor(tensor)
         elif not keys.has(_DEVICE_KEY):
             _last_asked.tensor = weakref.ref(tensor)
         return address

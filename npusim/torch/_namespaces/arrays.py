@@ -12,6 +12,7 @@ from npurt import current_runtime
 from npusim import _host_array as host_array
 from npusim import _patches
 from npusim._host_array import HostArray
+from npusim.torch._backend import pinned
 from npusim.torch._compat import importing
 from npusim.torch._namespaces import host_operators
 
@@ -35,6 +36,8 @@ def _watch_safetensors() -> None:
     def save(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         for tensor in tensors.values() if isinstance(tensors, dict) else ():
             if isinstance(tensor, torch.Tensor):
+                # It will take the address. Guards that are raised first know this read for the same one.
+                pinned.expose_tensor(tensor)
                 host_operators.read_values(tensor, "saving with safetensors")
         return original(tensors, *args, **kwargs)
 

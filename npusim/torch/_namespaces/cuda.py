@@ -19,14 +19,7 @@ from npusim import _patches, memory
 from npusim.torch._namespaces import cudart, devices, namespace, nvtx, refusals, streams
 
 # These are left as they are: exceptions, constants, and two modules that only call other names of torch.
-HARMLESS = (
-    "AcceleratorError",
-    "DeferredCudaCallError",
-    "OutOfMemoryError",
-    "CudaError",
-    "cudaStatus",
-    "check_error",
-)
+HARMLESS = ("AcceleratorError", "DeferredCudaCallError", "OutOfMemoryError", "CudaError", "cudaStatus")
 HARMLESS_MODULES = ("torch.cuda.amp", "torch.cuda.comm")
 
 # The private functions that programs do call, and that need a driver or a compiler.
@@ -47,6 +40,7 @@ def _arch_list() -> list[str]:
 
 _SHARED = {
     **namespace.TOP_LEVEL,
+    "check_error": cudart.check_error,
     "cudart": cudart.cudart,
     "device_memory_used": _memory_used,
     "get_arch_list": _arch_list,

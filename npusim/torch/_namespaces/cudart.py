@@ -6,6 +6,8 @@ import operator
 from enum import IntEnum
 from typing import Any
 
+import torch
+
 from npurt import Registration, register_pinned, unregister_pinned
 from npusim.torch._backend import pinned
 from npusim.torch._namespaces import addresses, refusals
@@ -71,3 +73,8 @@ RUNTIME = CudaRuntime()
 
 def cudart() -> CudaRuntime:
     return RUNTIME
+
+
+def check_error(res: int) -> None:
+    if res != cudaError.success:
+        raise torch.cuda.CudaError(res)

@@ -71,8 +71,8 @@ def _reduce(original: Callable[..., Any], tensor: torch.Tensor, protocol: int) -
     read_values(tensor, "pickling")
     if pinned.is_watched(tensor):
         # The whole storage is saved, but whoever loads it gets only this view.
+        pinned.expose_tensor(tensor)
         with private.no_torch_function():
-            pinned.expose(tensor.untyped_storage())
             whole = transfers.view_of(storages.bytes_of(tensor.untyped_storage()))
         for span in whole.spans():
             whole.storage.runtime.host_work.excuse_read(span)
@@ -95,9 +95,8 @@ def _expose_storage(
 
 
 def _expose_tensor(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(data, torch.Tensor) and pinned.is_watched(data):
-        with private.no_torch_function():
-            pinned.expose(data.untyped_storage())
+    if isinstance(data, torch.Tensor):
+        pinned.expose_tensor(data)
     return original(data, *args, **kwargs)
 
 

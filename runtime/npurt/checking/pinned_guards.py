@@ -7,6 +7,7 @@ issue until a wait for it has returned, so no verdict depends on when the task r
 from __future__ import annotations
 
 import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -228,7 +229,7 @@ class PinnedGuards:
         frame = _programs_frame(touch.frame)
         site = Site(frame.f_code, frame.f_lasti)
         with self._lock:
-            if _was_hooked(exposure, region, touch):
+            if exposure.hooked and _was_hooked(exposure, region, touch):
                 return True
             if not self._is_in_flight(Span(exposure.allocation, region), touch.write):
                 return False
@@ -249,19 +250,23 @@ class PinnedGuards:
         return any(history.conflicts(span.region, published_through(history.stream)) for history in histories)
 
     def _raise_soon(self, error: RaceError, frame: FrameType, touch: Touch) -> None:
-        if touch.is_by_worker or resuming.has_other_tracer():
+        def leave_to_next_call() -> None:
             self._findings.to_raise = error.finding
+
+        if touch.is_by_worker:
+            leave_to_next_call()
         else:
-            resuming.raise_after_instruction(frame, RaceError(error.finding))
+            resuming.raise_after_instruction(frame, RaceError(error.finding), instead=leave_to_next_call)
 
 
 def _was_hooked(exposure: _Exposure, region: Region, touch: Touch) -> bool:
     """Whether a hook has reported these bytes from the instruction that the program is still at."""
-    frame = sites.first_outside_libraries(touch.frame)
+    first_byte = regions.dense(region.start, 1)
+    instructions = {(id(frame.f_code), frame.f_lasti) for frame, _ in traceback.walk_stack(touch.frame)}
     return any(
-        access.site.key == (id(frame.f_code), frame.f_lasti)
+        access.site.key in instructions
         and (access.write or not touch.write)
-        and regions.overlaps(access.region, regions.dense(region.start, 1))
+        and regions.overlaps(access.region, first_byte)
         for access in exposure.hooked
     )
 

@@ -111,3 +111,5 @@ def _let_others_stop() -> None:
     if turns.other_threads():
         with (unrelated_lock := _thread.RLock()):
             turns.let_others_run(unrelated_lock, turns.Priority.WAIT)
+        # Those that have stopped at the lock will go on once it is free.
+        turns.note_hand_over()

@@ -204,7 +204,7 @@ def _handle(event: Event) -> None:
         repeated.carry_out()
         _close_pages_of(event.thread)
     else:
-        admit(event.address, _width(event), bool(event.write))
+        admit(event.address, _length(event), bool(event.write))
         event.must_step = event.thread in _closers
 
 
@@ -213,11 +213,12 @@ def _admit(buffer: GuardedBuffer, touch: Touch, event: Event) -> None:
     verdicts = [watcher.judge(touch) for watcher in list(buffer.watchers)]
     is_settled = any(verdicts)
     buffer.steps += 1
-    if event.is_late or buffer.steps > MOST_STEPS:
-        if not is_settled:
-            for watcher in buffer.watchers:
-                watcher.note_unchecked("by compiled code, on a page that was only partly in flight")
-        is_settled = True
+    is_given_up = event.is_late or buffer.steps > MOST_STEPS
+    # While a page is open for one worker thread, the others pass unseen.
+    if not is_settled and (is_given_up or touch.is_by_worker):
+        for watcher in buffer.watchers:
+            watcher.note_unchecked("in full where compiled code used a page that was only partly in flight")
+    is_settled = is_settled or is_given_up
     if event.is_late:
         buffer.restore()
     elif is_settled and not touch.is_by_worker:
@@ -229,15 +230,14 @@ def _admit(buffer: GuardedBuffer, touch: Touch, event: Event) -> None:
         _closers.setdefault(event.thread, []).append(buffer.open(touch.start, touch.end))
 
 
-def _width(event: Event) -> int:
-    # An access that starts on the page before faults at the first byte of this one, with less than its width left.
-    if event.address % PAGE == 0:
-        starts_a_buffer = any(
-            buffer.start == event.address for buffer in _buffers_at(event.address, event.address + 1)
-        )
-        if not starts_a_buffer:
-            return 1
-    return instructions.width_at(event.instruction)
+def _length(event: Event) -> int:
+    """How many bytes the faulting instruction touches, from the fault's address on."""
+    if event.address % PAGE:
+        return instructions.width_at(event.instruction)
+    # It may have started on the page before.
+    if event.is_late:
+        return 1
+    return instructions.width_from(event.address, event.registers)
 
 
 def _buffers_at(start: int, end: int) -> list[GuardedBuffer]:
