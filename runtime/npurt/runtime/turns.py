@@ -134,4 +134,6 @@ def _positions() -> dict[int, tuple[int, int]]:
     """The instruction that each awaited thread is at, unless it is held."""
     awaited = {thread.ident for thread in _awaited_threads()} - _state.held.keys()
     frames = sys._current_frames()
+    # This frame would refer to itself, and keep its callers' tensors alive until the next garbage collection.
+    del frames[threading.get_ident()]
     return {ident: (id(frame.f_code), frame.f_lasti) for ident, frame in frames.items() if ident in awaited}
