@@ -9,6 +9,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -175,6 +176,46 @@ def test_a_worker_of_code_that_holds_the_interpreters_lock_does_not_hang():
         print([finding.kind for finding in sim.findings])
     """)
     assert done.stdout == "['host-read-before-sync']\n", done.stderr
+
+
+def test_a_block_that_the_allocator_has_waited_for_loses_its_guards():
+    with npusim.Simulation(schedule="eager") as sim:
+        first = downloading().ctypes.data
+        second = npusim.zeros(64, dtype=npusim.uint8, pin_memory=True)
+        assert second.numpy().ctypes.data == first
+        assert not any(sim.runtime.executor.guards.in_flight.values())
+
+
+def test_a_block_that_it_has_not_waited_for_keeps_them():
+    with npusim.Simulation(on_finding="collect") as sim:
+        npusim.from_numpy(npusim.zeros(64, pin_memory=True).numpy()[1:]).to("npu", non_blocking=True)
+        np.asarray(npusim.empty(64, pin_memory=True))[:] = 1
+    assert kinds(sim) == ["reuse-after-free"]
+
+
+@pytest.mark.skipif(
+    not traps.IS_SUPPORTED or int(Path("/proc/sys/vm/max_map_count").read_text()) > 1 << 17,
+    reason="this system allows too many mappings to use up",
+)
+def test_a_process_that_has_no_mapping_left_goes_on():
+    done = run("""
+        import contextlib, mmap
+        with npusim.Simulation() as sim:
+            downloading().shape
+            host = npusim.zeros(64, 4096, dtype=npusim.uint8, pin_memory=True)
+            plain, ones = np.asarray(host), npusim.ones(4096, dtype=npusim.uint8, device="npu")
+            host[0].copy_(ones, non_blocking=True)
+            taken = []
+            with contextlib.suppress(OSError):
+                while len(taken) < 1 << 21:
+                    taken.append(mmap.mmap(-1, 1))
+            del taken[:10]
+            for row in host[::2]:
+                row.copy_(ones, non_blocking=True)
+            del taken
+        print(plain.sum(), sim.runtime.unchecked)
+    """)
+    assert done.stdout.startswith("131072 ") and "run out of memory mappings" in done.stdout, done.stderr
 
 
 def test_a_kernel_may_use_an_array_that_it_has_captured():

@@ -147,6 +147,7 @@ def test_a_view_from_numpy_that_is_read_as_a_buffer(spelling, api):
         other[:] = np.asarray(host)
     assert len(memoryview(np.asarray(host))) == 8
     api.synchronize()
+    file.seek(0)  # An error that a guard finds is raised after the access.
     for read in reads:
         read()
     assert file.getvalue() == np.arange(1, 9, dtype=np.float32).tobytes() * 4

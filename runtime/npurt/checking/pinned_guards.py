@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from threading import RLock
 from types import FrameType
 from typing import NamedTuple
@@ -26,7 +27,7 @@ from npurt.memory import regions, spaces
 from npurt.memory.guards import protection, resuming, traps
 from npurt.memory.guards.protection import PAGE, GuardedBuffer, Touch
 from npurt.memory.regions import Region
-from npurt.memory.spaces import Allocation, Span
+from npurt.memory.spaces import Allocation, Mapping, Span
 from npurt.reporting import sites
 from npurt.reporting.findings import Findings, RaceError
 from npurt.reporting.sites import Site
@@ -75,13 +76,16 @@ class _Exposure:
 
 
 class _Guard(NamedTuple):
-    """`operands` keep registered memory from being freed while its pages are guarded."""
-
-    task: Task
     exposure: _Exposure
     region: Region
     task_writes: bool
-    operands: object
+
+
+class _Newest(NamedTuple):
+    """A stream's last task to need a guard. `operands` keep registered memory from being freed under it."""
+
+    task: Task
+    operands: object = None
 
 
 class PinnedGuards:
@@ -89,8 +93,9 @@ class PinnedGuards:
 
     def __init__(self, lock: RLock, checker: Checker, findings: Findings, hosts: Hosts) -> None:
         self.exposures: dict[Allocation, _Exposure] = {}
-        # Each stream's, oldest first.
-        self.in_flight: dict[Stream, deque[_Guard]] = {}
+        # Each stream's guards, in the order of their tasks.
+        self.in_flight: dict[Stream, OrderedDict[_Guard, _Newest]] = {}
+        self._guarded: dict[Mapping, _Exposure] = {}
         self.unchecked: list[str] = []
         # The runtime sets this. It is called before a task opens pages, whose use by other threads goes unseen.
         self.before_opening: Callable[[], None] = lambda: None
@@ -116,6 +121,21 @@ class PinnedGuards:
             exposure.holder_count -= 1
             self._forget_if_unused(exposure)
 
+    def guard_tasks_in_flight(self, allocation: Allocation) -> None:
+        self.expose(allocation)
+        self.conceal(allocation)
+
+    def note_reuse(self, allocation: Allocation) -> None:
+        """A pinned block has a new allocation. The allocator may have waited for the tasks of the last one."""
+        old = self._guarded.get(allocation.mapping)
+        if old is None:
+            return
+        for guards in self.in_flight.values():
+            for guard in [guard for guard in guards if guard.exposure is old]:
+                del guards[guard]
+                self._remove(guard)
+        self.guard_tasks_in_flight(allocation)
+
     def _forget_if_unused(self, exposure: _Exposure) -> None:
         if not exposure.holder_count and not exposure.guard_count:
             self.exposures.pop(exposure.allocation, None)
@@ -126,25 +146,24 @@ class PinnedGuards:
             published = self._hosts.published_through(history.stream)
             if history.last <= published:
                 continue
-            for entry in history.conflicts(exposure.allocation.region, published):
-                self._add(_Guard(entry.task, exposure, entry.region, history.is_write, None))
-            guards = self.in_flight.get(history.stream)
-            if guards:
-                self.in_flight[history.stream] = deque(sorted(guards, key=lambda guard: guard.task.id))
+            for entry in reversed(history.conflicts(exposure.allocation.region, published)):
+                self._add(_Guard(exposure, entry.region, history.is_write), _Newest(entry.task))
 
     # Following the tasks
 
     def note_issue(self, task: Task, command: Command) -> None:
         for exposure, region, writes in self._exposed_spans(command):
             operands = command.args if exposure.is_registered else None
-            self._add(_Guard(task, exposure, region, writes, operands))
+            self._add(_Guard(exposure, region, writes), _Newest(task, operands))
 
     def release_published(self) -> None:
         """Take away the guards of the tasks for which a wait has returned."""
         for stream, guards in list(self.in_flight.items()):
             published = self._hosts.published_through(stream)
-            while guards and guards[0].task.id <= published:
-                self._remove(guards.popleft())
+            while guards and next(iter(guards.values())).task.id <= published:
+                # The operands must not die before their pages are accessible again.
+                guard, _operands = guards.popitem(last=False)
+                self._remove(guard)
             if not guards:
                 del self.in_flight[stream]
 
@@ -165,8 +184,8 @@ class PinnedGuards:
                 close()
 
     def has_unfinished_reads(self) -> bool:
-        guards = (guard for guards in self.in_flight.values() for guard in reversed(guards))
-        return any(not guard.task_writes and not guard.task.done for guard in guards)
+        items = (item for guards in self.in_flight.values() for item in reversed(guards.items()))
+        return any(not guard.task_writes and not newest.task.done for guard, newest in items)
 
     def _exposed_spans(self, command: Command) -> Iterator[tuple[_Exposure, Region, bool]]:
         for spans, writes in ((command.reads, False), (command.writes, True)):
@@ -175,15 +194,26 @@ class PinnedGuards:
                 if exposure is not None:
                     yield exposure, region, writes
 
-    def _add(self, guard: _Guard) -> None:
+    def _add(self, guard: _Guard, newest: _Newest) -> None:
         exposure = guard.exposure
         exposure.hooked.clear()
         if exposure.buffer is None:
             exposure.buffer = self._watch(exposure)
-        if exposure.buffer is not None:
+        if exposure.buffer is None:
+            return
+        guards = self.in_flight.setdefault(newest.task.stream, OrderedDict())
+        if guard not in guards:
             exposure.guard_count += 1
-            self.in_flight.setdefault(guard.task.stream, deque()).append(guard)
+            self._guarded[exposure.allocation.mapping] = exposure
             exposure.buffer.guard(*exposure.real_bounds(guard.region), guard.task_writes)
+        elif guards[guard].task.id > newest.task.id:
+            return
+        guards.pop(guard, None)
+        # An exposure may come after the issue, and then later tasks may have guards already.
+        later = list(takewhile(lambda other: guards[other].task.id > newest.task.id, reversed(guards)))
+        guards[guard] = newest
+        for other in reversed(later):
+            guards.move_to_end(other)
 
     def _watch(self, exposure: _Exposure) -> GuardedBuffer | None:
         if not traps.IS_SUPPORTED:
@@ -205,6 +235,7 @@ class PinnedGuards:
         if not exposure.guard_count:
             exposure.buffer.remove_watcher(exposure)
             exposure.buffer = None
+            self._guarded.pop(exposure.allocation.mapping, None)
             self._forget_if_unused(exposure)
 
     # Judging

@@ -85,8 +85,7 @@ class HostWork:
     def guard_tasks_in_flight(self, allocation: Allocation) -> None:
         """As `expose`, but only until the tasks that use the allocation now have been waited for."""
         with self._lock:
-            self._guards.expose(allocation)
-            self._guards.conceal(allocation)
+            self._guards.guard_tasks_in_flight(allocation)
 
     def is_exposed(self, allocation: Allocation) -> bool:
         return allocation in self._guards.exposures

@@ -32,7 +32,7 @@ from npurt.memory.guards.traps import Event, Kind, Traps
 from npurt.support.forking import new_lock
 
 PAGE = mmap.PAGESIZE
-# For each buffer, between two changes of its guards. After these, one costly instruction runs unwatched.
+# For one Python instruction. After these, the rest of it runs unwatched.
 MOST_STEPS = 50_000
 
 # The columns of `GuardedBuffer._counts`.
@@ -68,11 +68,11 @@ class GuardedBuffer:
         self.end = end
         self.watchers: list[Watcher] = []
         self.steps = 0
+        self._stepping_at = (0, 0)
         self._slot = slot
         self._counts = np.zeros((3, (end - start) // PAGE), np.int32)
 
     def guard(self, start: int, end: int, task_writes: bool) -> None:
-        self.steps = 0
         self._count(_WRITERS if task_writes else _READERS, start, end, 1)
 
     def unguard(self, start: int, end: int, task_writes: bool) -> None:
@@ -86,6 +86,11 @@ class GuardedBuffer:
     def forbids_reading(self, start: int, end: int) -> bool:
         first, last = self._pages(start, end)
         return bool(np.count_nonzero(self._counts[_WRITERS, first:last]))
+
+    def count_step(self, frame: FrameType) -> None:
+        instruction = id(frame), frame.f_lasti
+        self.steps = self.steps + 1 if instruction == self._stepping_at else 1
+        self._stepping_at = instruction
 
     def restore(self) -> None:
         """Protect the pages again after a worker thread has lifted the guard."""
@@ -212,13 +217,15 @@ def _admit(buffer: GuardedBuffer, touch: Touch, event: Event) -> None:
     """Have an access judged, and open the pages for it. See Note [Guarded pages]."""
     verdicts = [watcher.judge(touch) for watcher in list(buffer.watchers)]
     is_settled = any(verdicts)
-    buffer.steps += 1
+    buffer.count_step(touch.frame)
     is_given_up = event.is_late or buffer.steps > MOST_STEPS
     # While a page is open for one worker thread, the others pass unseen.
     if not is_settled and (is_given_up or touch.is_by_worker):
         for watcher in buffer.watchers:
             watcher.note_unchecked("in full where compiled code used a page that was only partly in flight")
     is_settled = is_settled or is_given_up
+    if is_settled:
+        buffer.steps = 0
     if event.is_late:
         buffer.restore()
     elif is_settled and not touch.is_by_worker:
@@ -252,6 +259,7 @@ def _close_pages_of(thread: int) -> None:
 def _workers_caller() -> FrameType:
     """The frame of the first Python thread that is not asleep. A worker thread does not say who called it."""
     frames = sys._current_frames()
+    del frames[threading.get_ident()]  # This frame would refer to itself, and keep the others alive.
     callers = [frames[thread.ident] for thread in threading.enumerate() if thread.ident in frames]
     awake = [frame for frame in callers if frame.f_globals.get("__name__") not in _SLEEPING_IN]
     return (awake or callers)[0]
