@@ -100,6 +100,7 @@ class Memory:
             block = self.pinned_allocator.allocate(nbytes, site)
             allocation = Allocation(block.extent, block.address, nbytes, site, block)
             self._checker.allocated(allocation)
+            self._driver.schedule.executor.guards.note_reuse(allocation)
         return allocation
 
     def _before_allocation(self, device: int, nbytes: int) -> None:
