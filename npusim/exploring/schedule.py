@@ -71,7 +71,7 @@ class ExploringSchedule(Lazy):
             )
 
     def _is_early_upload(self, task: Task) -> bool:
-        """numpy can write pinned memory past every hook. One choice puts all reads of it before such writes."""
+        """A write that only a guard sees is no choice. One choice puts all reads of it before such writes."""
         if self._uploads_run_at_once is None:
             taken = self._choices.choose(Kind.EARLY_UPLOADS, (), (HOST_ACTOR, task.stream))
             self._uploads_run_at_once = bool(taken)

@@ -12,6 +12,7 @@ from npurt.support import forking
 
 forking.wait_for_import_before_fork(__name__)
 
+from npurt.checking.pinned_guards import is_from_guard
 from npurt.copy_rules import CopyRules
 from npurt.core import wait_causes
 from npurt.core.commands import RECORD, WAIT, Action, Command, Op

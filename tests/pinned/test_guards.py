@@ -270,6 +270,19 @@ def test_a_real_crash_still_crashes(crash, handler):
     assert done.stderr.count("Fatal Python error") == (handler != "none")
 
 
+def test_a_guard_that_is_still_up_at_shutdown_lets_the_process_end():
+    done = run("""
+        class Late:
+            def __del__(self, write=os.write):
+                write(1, b"%d" % self.plain[0])
+
+        np.late = Late()
+        np.late.plain = downloading()
+        raise ValueError
+    """)
+    assert (done.returncode, done.stdout) == (1, "0"), done.stderr
+
+
 def test_turning_faulthandler_off_keeps_the_guard():
     done = run(
         """

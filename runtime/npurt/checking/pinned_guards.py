@@ -29,11 +29,15 @@ from npurt.memory.guards.protection import PAGE, GuardedBuffer, Touch
 from npurt.memory.regions import Region
 from npurt.memory.spaces import Allocation, Mapping, Span
 from npurt.reporting import sites
-from npurt.reporting.findings import Findings, RaceError
+from npurt.reporting.findings import Finding, Findings, RaceError
 from npurt.reporting.sites import Site
 
 # Enough for the operands of one operation.
 _KEPT_HOOKED_ACCESSES = 16
+
+_BY_WORKER = "a worker thread of compiled code"
+_BY_SYSTEM_CALL = "a system call"
+_BY_INSTRUCTION = "a plain array, buffer or pointer"
 
 
 class _Exposure:
@@ -264,10 +268,7 @@ class PinnedGuards:
                 return True
             if not self._is_in_flight(Span(exposure.allocation, region), touch.write):
                 return False
-            name = "a system call" if touch.is_system_call else "a plain array, buffer or pointer"
-            access = HostAccess(self._hosts.this_thread.host, region, touch.write, name, site)
-            if touch.is_by_worker:
-                access = access._replace(name="a worker thread of compiled code")
+            access = HostAccess(self._hosts.this_thread.host, region, touch.write, _name_of(touch), site)
             try:
                 self._checker.check_host(access, exposure.allocation)
             except RaceError as error:
@@ -288,6 +289,17 @@ class PinnedGuards:
             leave_to_next_call()
         else:
             resuming.raise_after_instruction(frame, RaceError(error.finding), instead=leave_to_next_call)
+
+
+def is_from_guard(finding: Finding) -> bool:
+    """Whether a guard made it. A guard lets no task run first, so no schedule had a say in that access."""
+    return any(site.role.endswith((_BY_WORKER, _BY_SYSTEM_CALL, _BY_INSTRUCTION)) for site in finding.sites)
+
+
+def _name_of(touch: Touch) -> str:
+    if touch.is_by_worker:
+        return _BY_WORKER
+    return _BY_SYSTEM_CALL if touch.is_system_call else _BY_INSTRUCTION
 
 
 def _was_hooked(exposure: _Exposure, region: Region, touch: Touch) -> bool:

@@ -179,6 +179,8 @@ def _mprotect() -> Callable[[int, int, int], int]:
 
 @cache
 def _traps() -> Traps:
+    # Memory that is still guarded must not be freed, and used again, while Python shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_buffers))
     return Traps(_handle, _pass_on_error)
 
 

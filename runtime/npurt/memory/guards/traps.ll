@@ -74,6 +74,7 @@ none:
 }
 
 ; Call @handler with the interpreter's lock. An exception that the interrupted code had set is kept.
+; Returns 1 if @on_error has raised too, as it may while Python shuts down.
 define internal i64 @call_python(i64 %event) {
 entry:
   %type = alloca i64
@@ -102,11 +103,14 @@ raised:
   call void @Py_DecRef(i64 %error_type)
   %error_traceback = load i64, i64* %traceback
   call void @Py_DecRef(i64 %error_traceback)
+  %has_failed = icmp eq i64 %none, 0
+  %one_if_failed = zext i1 %has_failed to i64
   br label %done
 done:
+  %failure = phi i64 [0, %entry], [%one_if_failed, %raised]
   call void @PyErr_Restore(i64 %old_type, i64 %old_value, i64 %old_traceback)
   call void @PyGILState_Release(i32 %lock)
-  ret i64 0
+  ret i64 %failure
 }
 
 ; Have a new thread call Python, and wait 0.2 s for that. Returns whether it has ended.
@@ -159,8 +163,9 @@ entry:
   %is_worker = icmp eq i64 %state, 0
   br i1 %is_worker, label %worker, label %python_thread
 python_thread:
-  call i64 @call_python(i64 %event)
-  br label %answered
+  %failure = call i64 @call_python(i64 %event)
+  %has_failed = icmp ne i64 %failure, 0
+  br i1 %has_failed, label %unanswered, label %answered
 worker:
   %has_answer = call i1 @call_python_with_patience(i64 %event)
   br i1 %has_answer, label %answered, label %unanswered
@@ -170,7 +175,7 @@ answered:
   store i32 %old_errno, i32* %errno
   ret i64 %must_step
 unanswered:
-  ; The event is not freed, since Python will still read it.
+  ; The event is not freed, since Python may still read it.
   call void @set(i64 %event, i64 7, i64 1)
   %pair = call i64 @find_range(i64 %address, i64 %length)
   %is_guarded = icmp ne i64 %pair, 0
