@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from npurt import Finding
+from npurt import Finding, is_from_guard
 from npusim.exploring.choices import Choice, Kind, ScheduleSpec, Step
 from npusim.exploring.controlled_run import RunReport
 from npusim.exploring.reads import Read
@@ -99,7 +99,7 @@ class WitnessFinder:
         """The same schedule with this race, and no other, going the way that the program's text suggests."""
         report = self._run(spec)
         kept = [step.choice for step in report.steps if not _reverses(step, finding, report)]
-        if _is_from_checksum(finding):
+        if is_from_guard(finding):
             kept += [
                 choice._replace(taken=1) for choice in report.choices if choice.kind == Kind.EARLY_UPLOADS
             ]
@@ -154,19 +154,13 @@ def shrink(items: Sequence[Item], holds: Callable[[Sequence[Item]], bool]) -> li
     return kept
 
 
-def _is_from_checksum(finding: Finding) -> bool:
-    """Only a checksum can find a write by the host that no hook saw, and its finding names only the task."""
-    accesses = [site for site in finding.sites if not site.is_allocation]
-    return len(accesses) == 1
-
-
 def _reverses(step: Step, finding: Finding, report: RunReport) -> bool:
     """Whether the step reverses this finding's race. A witness must not owe its wrong values to another."""
     if step.choice.kind != Kind.RACE:
         return False
     earlier, later = step.places
     places = finding_key(finding).places
-    if _is_from_checksum(finding):
+    if is_from_guard(finding):
         return earlier in places
     if any(each.places == {earlier, later} for each in report.key.findings):
         return places == {earlier, later}
