@@ -199,10 +199,20 @@ PATCHES = (
     Patch(
         targets=(
             *_in("torch.UntypedStorage", "__getitem__ __setitem__ _byteswap _set_from_file _write_file"),
-            *("torch.Tensor.__dlpack__", "torch.to_dlpack", "torch.utils.dlpack.to_dlpack"),
+            *(
+                "torch.Tensor.__dlpack__",
+                "torch.Tensor.storage",
+                "torch.to_dlpack",
+                "torch.utils.dlpack.to_dlpack",
+            ),
         ),
         reason="They use or hand out the address of memory. If that is pinned, its pages must be guarded.",
         canary="test_storage_methods_and_dlpack_do_not_ask_for_the_address",
+    ),
+    Patch(
+        targets=("torch._inductor.output_code.CompiledFxGraph.__call__",),
+        reason="Inductor's code for the CPU takes its inputs' addresses in C++. Pinned ones must be guarded.",
+        canary="test_inductors_code_gets_its_inputs_as_one_list",
     ),
     Patch(
         targets=(

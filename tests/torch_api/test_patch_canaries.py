@@ -230,6 +230,12 @@ def test_crash_handlers_are_set_through_these_functions():
     assert inspect.isbuiltin(inspect.unwrap(faulthandler.enable))
 
 
+def test_inductors_code_gets_its_inputs_as_one_list():
+    from torch._inductor.output_code import CompiledFxGraph
+
+    assert parameters(CompiledFxGraph.__call__) == ["self", "inputs"]
+
+
 def test_swap_tensors_refuses_a_weak_reference():
     tensor = torch.ones(1)
     reference = weakref.ref(tensor)

@@ -1,6 +1,7 @@
 """PyTorch's own C++ on pinned memory, and memory that is pinned in place."""
 
 import gc
+import shutil
 import tempfile
 import warnings
 
@@ -56,13 +57,24 @@ def test_storage_methods(spelling):
             lambda: held[3],
             lambda: held.tolist(),
             lambda: held.clone(),
+            lambda: torch.ByteTensor(host.storage()).sum(),
             lambda: held.byteswap(torch.int16),
             lambda: torch.save(held, file),
             lambda: held._write_file(file, True, False, 1),
         ):
             with pytest.raises(npusim.RaceError):
                 use()
-                torch.empty(1, device="cuda").zero_()
+
+
+@pytest.mark.skipif(shutil.which("g++") is None, reason="inductor needs a C++ compiler")
+def test_code_that_inductor_has_compiled_for_the_cpu(spelling):
+    double, host = torch.compile(lambda x: x * 2), torch.zeros(8).pin_memory()
+    double(torch.zeros(8))
+    host.copy_(torch.ones(8, device="cuda"), non_blocking=True)
+    with finds("host-read-before-sync"):
+        double(host)
+    torch.cuda.synchronize()
+    assert double(host).sum() == 16
 
 
 def test_a_program_that_takes_no_address_has_no_guards(spelling, sim):

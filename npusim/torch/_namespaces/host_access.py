@@ -18,7 +18,7 @@ from npurt import current_runtime
 from npusim import _patches
 from npusim._host_array import crash_handlers
 from npusim.torch._backend import pinned, transfers
-from npusim.torch._compat import kernels, private
+from npusim.torch._compat import importing, kernels, private
 from npusim.torch._namespaces import arrays, storages
 from npusim.torch._namespaces.host_operators import read_values, require_values, touch, watch, watch_composite
 
@@ -38,8 +38,14 @@ def install() -> None:
     _patches.wrap("torch.UntypedStorage.copy_")(_copy_storage)
     for name in ("__getitem__", "__setitem__", "_byteswap", "_set_from_file", "_write_file"):
         _patches.wrap(f"torch.UntypedStorage.{name}")(_expose_storage)
-    for target in ("torch.Tensor.__dlpack__", "torch.to_dlpack", "torch.utils.dlpack.to_dlpack"):
+    for target in (
+        "torch.Tensor.__dlpack__",
+        "torch.Tensor.storage",
+        "torch.to_dlpack",
+        "torch.utils.dlpack.to_dlpack",
+    ):
         _patches.wrap(target)(_expose_tensor)
+    importing.after_import("torch._inductor.output_code", _expose_to_inductor)
     crash_handlers.stay_ahead_of("torch.utils.data._utils.signal_handling._set_worker_signal_handlers")
 
 
@@ -95,9 +101,21 @@ def _expose_storage(
 
 
 def _expose_tensor(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(data, torch.Tensor):
-        pinned.expose_tensor(data)
+    _expose_all([data])
     return original(data, *args, **kwargs)
+
+
+def _expose_to_inductor() -> None:
+    @_patches.wrap("torch._inductor.output_code.CompiledFxGraph.__call__")
+    def run(original: Callable[..., Any], graph: Any, inputs: Any) -> Any:
+        _expose_all(inputs)
+        return original(graph, inputs)
+
+
+def _expose_all(values: Any) -> None:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            pinned.expose_tensor(value)
 
 
 def _apply(name: str, original: Callable[..., Any], tensor: torch.Tensor, *args: Any) -> Any:
