@@ -60,7 +60,7 @@ class ExploringSchedule(Lazy):
             self._note_other_thread()
         if self.side_effects.note_issue(task):
             self._run_at_once(task)
-        if self.runtime.executor.checksums.watched and self._is_early_upload(task):
+        if self.runtime.executor.guards.has_unfinished_reads() and self._is_early_upload(task):
             self._run_at_once(task)
 
     def _note_other_thread(self) -> None:
@@ -71,7 +71,7 @@ class ExploringSchedule(Lazy):
             )
 
     def _is_early_upload(self, task: Task) -> bool:
-        """numpy can write pinned memory past every hook. One choice puts all reads of it before such writes."""
+        """A write that only a guard sees is no choice. One choice puts all reads of it before such writes."""
         if self._uploads_run_at_once is None:
             taken = self._choices.choose(Kind.EARLY_UPLOADS, (), (HOST_ACTOR, task.stream))
             self._uploads_run_at_once = bool(taken)

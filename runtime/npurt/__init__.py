@@ -12,6 +12,7 @@ from npurt.support import forking
 
 forking.wait_for_import_before_fork(__name__)
 
+from npurt.checking.pinned_guards import is_from_guard
 from npurt.copy_rules import CopyRules
 from npurt.core import wait_causes
 from npurt.core.commands import RECORD, WAIT, Action, Command, Op
@@ -24,7 +25,9 @@ from npurt.core.tasks import NOT_YET, Gate, Task
 from npurt.core.trace import HostStep, Item, Trace
 from npurt.core.wait_causes import WaitCause
 from npurt.memory import regions
+from npurt.memory.guards.protection import keep_signal_handlers
 from npurt.memory.regions import Indexed, Region
+from npurt.memory.registration import Registration, register_pinned, unregister_pinned
 from npurt.memory.spaces import HOST, Allocation, Mapping, Span
 from npurt.profiles.engines import COMPUTE, DOWNLOAD, ENGINE_NAMES, NO_ENGINE, PEER, UPLOAD
 from npurt.profiles.files import SHIPPED, load_profile, profile_text

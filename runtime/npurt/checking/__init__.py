@@ -6,6 +6,6 @@ access_history    one stream's reads or writes, kept bounded and searchable by a
 access_tree       the search where addresses do not help
 host_accesses     the threads' own accesses to pinned memory
 potential_reuse   races with freed blocks that an allocation could have been given
-pinned_checksums  writes to pinned memory that no hook saw
+pinned_guards     accesses to pinned memory that call no hook
 races             the kind of a conflict, and its words
 """

@@ -102,6 +102,7 @@ class Memory:
             allocation = Allocation(block.extent, block.address, nbytes, site, block)
             is_cached = block.size <= self.pinned_allocator.config.pinned_max_cached
             self._checker.allocated_pinned(allocation, is_cached)
+            self._driver.schedule.executor.guards.note_reuse(allocation)
         return allocation
 
     def _before_allocation(self, device: int, nbytes: int) -> None:
