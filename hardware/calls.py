@@ -371,6 +371,9 @@ MEMORY = [
             ),
         )
     ),
+    Call(
+        "torch.cuda.cudart().cudaHostRegister(kept[-1].data_ptr(), 2**22, 0)", "kept.append(kibibytes(4096))"
+    ),
     # `kept` holds every block, so each trial pins new memory.
     Call(f"kept.append({_PIN})"),
     Call("kept.append(x_cpu.pin_memory())"),

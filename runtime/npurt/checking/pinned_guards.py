@@ -150,7 +150,7 @@ class PinnedGuards:
             published = self._hosts.published_through(history.stream)
             if history.last <= published:
                 continue
-            for entry in reversed(history.conflicts(exposure.allocation.region, published)):
+            for entry in reversed(list(history.search(exposure.allocation.region, published).found())):
                 self._add(_Guard(exposure, entry.region, history.is_write), _Newest(entry.task))
 
     # Following the tasks

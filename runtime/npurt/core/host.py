@@ -33,7 +33,7 @@ class Host(Selector):
 
     def __init__(self, devices: Devices, instruments: Instruments, number: int) -> None:
         super().__init__(devices, instruments)
-        # The thread that made the simulation is number 0.
+        # The thread that runs the program, or that made the simulation, is number 0.
         self.number = number
         self.now = 0
         self.clock: Clock = {}
@@ -90,9 +90,16 @@ class Hosts:
     complete, and when. See Note [Unseen hand-overs].
     """
 
-    def __init__(self, devices: Devices, instruments: Instruments) -> None:
-        numbers = count()
-        self.this_thread = _ThisThread(lambda: Host(devices, instruments, next(numbers)))
+    def __init__(self, devices: Devices, instruments: Instruments, first_thread: int) -> None:
+        numbers = count(1)
+        # A thread's identifier may be given to another once it has ended, so this one is used up.
+        reserved = {first_thread: 0}
+
+        def new_host() -> Host:
+            number = reserved.pop(threading.get_ident(), None)
+            return Host(devices, instruments, next(numbers) if number is None else number)
+
+        self.this_thread = _ThisThread(new_host)
         self.published: Clock = {}
         self.latest = 0
         # The host whose access last came too late for its race to be certain. It is let run ahead from then on.

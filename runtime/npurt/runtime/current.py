@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -38,14 +39,15 @@ class Supervisor:
         self._on_start = on_start
         self._forced_schedule = forced_schedule
         self._default: Runtime | None = None
+        self._thread: int | None = None
         self._lock = new_lock()
 
-    def start(self, **given: Any) -> Runtime:
+    def start(self, first_thread: int | None = None, /, **given: Any) -> Runtime:
         """A new runtime. Options that are not given take their defaults."""
         options = Options.checked(**_process.defaults | self.defaults | given)
         if self._forced_schedule is not None:
             options = replace(options, schedule=self._forced_schedule)
-        runtime = Runtime(options)
+        runtime = Runtime(options, first_thread or threading.get_ident())
         _all_runtimes.add(runtime)
         for make in _instrument_makers:
             runtime.instruments.add(make(runtime))
@@ -59,11 +61,12 @@ class Supervisor:
     def default_runtime(self) -> Runtime:
         if self._default is None:
             with self._lock:
-                self._default = self._default or self.start()
+                self._default = self._default or self.start(self._thread or threading.main_thread().ident)
         return self._default
 
     def __enter__(self) -> Self:
         Options.checked(**self.defaults)
+        self._thread = threading.get_ident()
         _supervisors.append(self)
         if self.defaults.get("stacks"):
             sites.request_stacks(True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _thread
 import weakref
+from collections import Counter
 
 from npurt.checking.checker import Checker
 from npurt.checking.races import HostAccess
@@ -15,6 +16,9 @@ from npurt.runtime import turns
 from npurt.runtime.calls import Calls
 from npurt.scheduling.schedule import Schedule
 
+# Holding is slow. After this many, the accesses of a line are held only once a race between threads is suspected.
+_HOLDS_AT_A_LINE = 64
+
 
 class HostWork:
     def __init__(
@@ -25,6 +29,7 @@ class HostWork:
         self._checker = checker
         self._guards = schedule.executor.guards
         self._guards.before_opening = _let_others_stop
+        self._holds_at: Counter[object] = Counter()
         self._trace = trace
         self._instruments = instruments
 
@@ -47,10 +52,15 @@ class HostWork:
     def _record(self, access: HostAccess, allocation: Allocation) -> None:
         """Keep the access for the tasks that other threads issue. See Note [Unseen hand-overs]."""
         recorded = self._checker.threads_accesses.record(access, allocation)
+        hosts = self._schedule.hosts
+        self._holds_at[access.site.key] += 1
         try:
-            turns.let_others_run(self._lock, turns.Priority.ACCESS)
+            if self._holds_at[access.site.key] <= _HOLDS_AT_A_LINE or hosts.ahead is not None:
+                turns.let_others_run(
+                    self._lock, lambda: turns.rank_of(access.host, hosts, turns.Priority.ACCESS)
+                )
         finally:
-            recorded.is_published = True
+            self._checker.threads_accesses.publish(recorded)
 
     def excuse_read(self, span: Span) -> None:
         """The call in progress will copy these bytes, but those that it has not reported make no difference."""
@@ -109,6 +119,6 @@ def _let_others_stop() -> None:
     """Let the other threads run up to their next guarded access. The runtime stays locked, so they stop there."""
     if turns.other_threads():
         with (unrelated_lock := _thread.RLock()):
-            turns.let_others_run(unrelated_lock, turns.Priority.WAIT)
+            turns.let_others_run(unrelated_lock, lambda: turns.Rank(turns.Priority.RUNNING_AHEAD, -1))
         # Those that have stopped at the lock will go on once it is free.
         turns.note_hand_over()

@@ -35,7 +35,7 @@ from npurt.support.forking import new_lock
 class Runtime:
     """Makes the parts of a simulation and connects them. Each call takes `lock`; hold it to make several as one."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, first_thread: int) -> None:
         self.options = options
         self.profile = options.profile
         self.data = options.data
@@ -46,7 +46,7 @@ class Runtime:
         # The state
         self.instruments = instruments = Instruments()
         self.devices = Devices(options.devices, self.lock, self._start_device)
-        self.hosts = Hosts(self.devices, instruments)
+        self.hosts = Hosts(self.devices, instruments, first_thread)
         self.trace = Trace(options.keep_trace, instruments)
         self.findings = Findings(
             options.on_finding, self._is_suppressed, lambda: self.host.now, self._announce

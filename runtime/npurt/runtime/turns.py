@@ -8,7 +8,10 @@ from its own access to pinned memory.
 
 Before the call returns, nobody can have been told, and such an access is an error. So the call does not return
 until every other thread has run as far as it can: until it has ended, or blocks, or sleeps. Hardware could
-delay the call by just as long. A thread that stays busy is waited for with less patience each time.
+delay the call by just as long.
+
+Of several threads that are held, one must go on: see `Rank`. If that makes a race come too late to be certain,
+the late thread runs ahead from then on, so that a loop shows the race the next time round.
 """
 
 from __future__ import annotations
@@ -19,42 +22,69 @@ import os
 import sys
 import threading
 import time
-from itertools import count
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakSet
 
+from npurt.core.host import Host, Hosts
 from npurt.reporting.sites import Place, here, place
 
+# How long a call waits for a thread that stays busy. Each time that runs out, its line waits a quarter as long.
 PATIENCE_SECONDS = 1.0
-_LEAST_PATIENCE_SECONDS = 0.002
+_LEAST_PATIENCE_SECONDS = 0.004
 _PAUSE_SECONDS = 0.0002
+_RECHECK_SECONDS = 0.05
 
 
 class Priority(enum.IntEnum):
-    """Of two threads that are held, the one with the lower priority goes on. If those are equal, the later."""
+    """How much there is to find by holding a call."""
 
-    WAIT = 0
-    ACCESS = 1
+    RUNNING_AHEAD = 0
+    WAIT = 1
+    ACCESS = 2
     #: A wait for work that was in flight at a hand-over, and so may be known to the thread that received it.
-    WAIT_AFTER_HAND_OVER = 2
+    WAIT_AFTER_HAND_OVER = 3
 
 
-class _Rank(NamedTuple):
+class Rank(NamedTuple):
+    """The held thread with the lowest goes on. So threads that only wait take turns in order of simulated time."""
+
     priority: Priority
-    earliness: int
+    now: int
+
+
+def rank_of(host: Host, hosts: Hosts, priority: Priority) -> Rank:
+    return Rank(Priority.RUNNING_AHEAD if host is hosts.ahead else priority, host.now)
+
+
+class _Held:
+    """A thread that is being held. Its rank may change as the others run."""
+
+    def __init__(self, rank: Callable[[], Rank]) -> None:
+        self.rank = rank
+        self._asleep = _thread.allocate_lock()
+        self._asleep.acquire()
+
+    def sleep(self, seconds: float) -> None:
+        self._asleep.acquire(timeout=seconds)
+
+    def wake(self) -> None:
+        with suppress(RuntimeError):  # It has been woken already.
+            self._asleep.release()
 
 
 class _State:
     def __init__(self) -> None:
-        # By thread, those that are held.
-        self.held: dict[int, _Rank] = {}
+        # By thread, in order of arrival.
+        self.held: dict[int, _Held] = {}
         # Where the threads stood when they were last all idle. A hand-over may have woken one since.
         self.idle_at: dict[int, tuple[int, int]] | None = None
 
 
 _state = _State()
-_arrivals = count()
-_patience_with: WeakKeyDictionary[threading.Thread, float] = WeakKeyDictionary()
+# These outlasted a call's patience, and are not waited for again until they take a new job.
+_given_up: WeakSet[threading.Thread] = WeakSet()
 _patience_at: dict[Place, float] = {}
 os.register_at_fork(after_in_child=lambda: _state.held.clear())
 
@@ -70,70 +100,81 @@ def note_hand_over() -> None:
     _state.idle_at = None
 
 
-def let_others_run(lock: _thread.RLock, priority: Priority) -> None:
+def note_new_job() -> None:
+    if _given_up:
+        _given_up.discard(threading.current_thread())
+
+
+def let_others_run(lock: _thread.RLock, rank: Callable[[], Rank]) -> None:
     """Return when no other thread can go further. The caller holds `lock`, which is let go of meanwhile."""
-    if not _state.held and _state.idle_at == _positions():
+    if not _state.held and _state.idle_at == _positions(_awaited_threads()):
         return
     own = threading.get_ident()
     depth = lock._release_save()  # type: ignore[attr-defined]
     try:
-        rank = _state.held[own] = _Rank(priority, -next(_arrivals))
-        _wait_until_idle(rank, place(here()))
+        held = _state.held[own] = _Held(rank)
+        _wait_until_idle(held, place(here()))
     finally:
         _state.held.pop(own, None)
         lock._acquire_restore(depth)  # type: ignore[attr-defined]
 
 
-def _wait_until_idle(rank: _Rank, line: Place) -> None:
-    start = time.monotonic()
+def _wait_until_idle(held: _Held, line: Place) -> None:
     patience = _patience_at.get(line, PATIENCE_SECONDS)
+    deadline = time.monotonic() + patience
     last_idle = None
-    while patience > _LEAST_PATIENCE_SECONDS:
-        busy = [thread for thread in _awaited_threads() if _is_busy(thread, rank)]
-        if busy:
+    while time.monotonic() < deadline:
+        first = min(list(_state.held.values()), key=lambda each: each.rank())
+        if first is not held:
+            # Only the thread that is next to go on needs to watch the others.
+            first.wake()
+            held.sleep(min(_RECHECK_SECONDS, patience))
             last_idle = None
-            time.sleep(_PAUSE_SECONDS)
-        else:
-            # A thread that waits for Python's interpreter lock looks idle too, but not twice at one place.
-            positions = _positions()
-            if positions == last_idle:
-                _state.idle_at = positions if len(_state.held) == 1 else None
-                return
-            last_idle = positions
-        if time.monotonic() - start > min(patience, max(map(_patience_for, busy), default=patience)):
-            _patience_at[line] = patience / 4
-            for thread in busy:
-                _patience_with[thread] = _patience_for(thread) / 4
+            continue
+        awaited = _awaited_threads()
+        if any(map(_is_running, awaited)):
+            held.sleep(_PAUSE_SECONDS)
+            last_idle = None
+            continue
+        # A thread that waits for Python's interpreter lock looks idle too, but not twice at one place.
+        positions = _positions(awaited)
+        if positions == last_idle:
+            _state.idle_at = positions if len(_state.held) == 1 else None
+            _wake_the_next(held)
             return
+        last_idle = positions
+    _patience_at[line] = max(patience / 4, _LEAST_PATIENCE_SECONDS)
+    _given_up.update(filter(_is_running, _awaited_threads()))
 
 
-def _patience_for(thread: threading.Thread) -> float:
-    return _patience_with.get(thread, PATIENCE_SECONDS)
+def _wake_the_next(leaving: _Held) -> None:
+    """It must watch the thread that leaves, which may block for good."""
+    others = [each for each in list(_state.held.values()) if each is not leaving]
+    if others:
+        min(others, key=lambda each: each.rank()).wake()
 
 
 def _awaited_threads() -> list[threading.Thread]:
-    return [thread for thread in other_threads() if _patience_for(thread) > _LEAST_PATIENCE_SECONDS]
+    return [
+        thread for thread in other_threads() if thread.ident not in _state.held and thread not in _given_up
+    ]
 
 
-def _is_busy(thread: threading.Thread, rank: _Rank) -> bool:
-    """Whether it can go further without the thread that has this rank."""
-    if thread.ident is None:
+def _is_running(thread: threading.Thread) -> bool:
+    if thread.native_id is None:
         return True  # It is starting.
-    held = _state.held.get(thread.ident)
-    if held is not None:
-        return held < rank
     try:
         with open(f"/proc/self/task/{thread.native_id}/stat", "rb", buffering=0) as file:
-            after_name = file.read().rpartition(b") ")[2]
+            after_name = file.read(512).rpartition(b") ")[2]
     except OSError:  # It has ended, or the system is not Linux.
         return False
-    return after_name[:1] in (b"R", b"D")  # It is running, or waits for a disk.
+    return after_name[:1] in (b"R", b"D")  # The second is waiting for a disk.
 
 
-def _positions() -> dict[int, tuple[int, int]]:
-    """The instruction that each awaited thread is at, unless it is held."""
-    awaited = {thread.ident for thread in _awaited_threads()} - _state.held.keys()
+def _positions(threads: list[threading.Thread]) -> dict[int, tuple[int, int]]:
+    """The instruction that each is at."""
+    idents = {thread.ident for thread in threads}
     frames = sys._current_frames()
     # This frame would refer to itself, and keep its callers' tensors alive until the next garbage collection.
     del frames[threading.get_ident()]
-    return {ident: (id(frame.f_code), frame.f_lasti) for ident, frame in frames.items() if ident in awaited}
+    return {ident: (id(frame.f_code), frame.f_lasti) for ident, frame in frames.items() if ident in idents}

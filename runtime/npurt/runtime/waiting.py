@@ -53,7 +53,8 @@ class Waits:
         self._instruments = instruments
         # By the number of the host.
         self._polling: dict[int, _Polling] = {}
-        # Each stream's newest task when any thread last handed over to another.
+        # When any thread last handed over to another: the newest task, and that of each stream with work in flight.
+        self._last_id_at_hand_over = 0
         self._ends_at_hand_over: dict[Stream, int] = {}
 
     @property
@@ -152,8 +153,8 @@ class Waits:
     def _publish(self, host: Host) -> None:
         """See Note [Unseen hand-overs]."""
         try:
-            if turns.other_threads() and (priority := self._priority_of_news(host)) is not None:
-                turns.let_others_run(self._calls.lock, priority)
+            if turns.other_threads():
+                turns.let_others_run(self._calls.lock, lambda: self._rank(host))
         finally:
             self._publish_now(host)
 
@@ -162,19 +163,26 @@ class Waits:
         if self._executor.guards.in_flight:
             self._executor.guards.release_published()
 
-    def _priority_of_news(self, host: Host) -> turns.Priority | None:
-        """None if the host has learned nothing that other threads could not have been told already."""
-        published_through = self._hosts.published_through
-        news = [stream for stream, id in host.clock.items() if id > published_through(stream)]
-        if any(self._ends_at_hand_over.get(stream, 0) > published_through(stream) for stream in news):
-            return turns.Priority.WAIT_AFTER_HAND_OVER
-        return turns.Priority.WAIT if news else None
+    def _rank(self, host: Host) -> turns.Rank:
+        """It falls if another thread's wait for the work that was handed over returns first."""
+        is_handed_over = any(
+            min(id, host.ordered_through(stream)) > self._hosts.published_through(stream)
+            for stream, id in self._ends_at_hand_over.items()
+        )
+        priority = turns.Priority.WAIT_AFTER_HAND_OVER if is_handed_over else turns.Priority.WAIT
+        return turns.rank_of(host, self._hosts, priority)
 
     def note_hand_over(self) -> None:
         """One thread hands over to another. This takes no lock, since the thread may hold any of its own."""
-        devices = list(self._devices.values())
-        streams = [stream for device in devices for stream in list(device.streams)]
-        self._ends_at_hand_over = {stream: stream.last.id for stream in streams if stream.last is not None}
+        if self._last_id_at_hand_over == self._executor.last_id:
+            return
+        self._last_id_at_hand_over = self._executor.last_id
+        self._ends_at_hand_over = {
+            stream: stream.last.id
+            for device in list(self._devices.values())
+            for stream in device.streams
+            if stream.last is not None and stream.last.id > self._hosts.published_through(stream)
+        }
 
     def _unseen_ends(self, streams: Iterable[Stream]) -> list[Point]:
         """The ends of the streams, unless the host has seen them pass already."""
