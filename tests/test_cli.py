@@ -173,3 +173,14 @@ def test_under_plain_python_the_work_that_is_left_is_completed_at_exit():
     source = "import npusim; npusim.launch(lambda: print('ran')); npusim.launch(lambda: 1 / 0)"
     result = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True)
     assert (result.stdout, "ZeroDivisionError" in result.stderr) == ("ran\n", True)
+
+
+def test_the_summary_says_so_where_pinned_pages_cannot_be_guarded(npusim_command, tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import npusim, npurt.memory.guards.traps as traps\n"
+        "traps.IS_SUPPORTED = False\n"
+        "host = npusim.ones(4).pin_memory()\n"
+        "array = host.numpy()\n"
+        "host.to('npu', non_blocking=True)\n"
+    )
+    assert "were not checked at all" in npusim_command("run", "script.py").stderr

@@ -148,7 +148,7 @@ class _Items:
 
     def got(self, item: object) -> None:
         self._gets += 1
-        hand_overs.receive_job(self._take(item))
+        hand_overs.receive(self._take(item))
 
     def _take(self, item: object, hand_over: HandOver | None = None) -> HandOver:
         """Remove one of an item's hand-overs: the given one, or else the oldest."""
@@ -173,8 +173,9 @@ class SimpleQueue(_PlainSimpleQueue):  # type: ignore[type-arg]
         super().put((item, hand_overs.send()))
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        hand_overs.ask_for_job()
         item, hand_over = interruptibly(starmap(super().get, [(block, timeout)]))
-        hand_overs.receive_job(hand_over)
+        hand_overs.receive(hand_over)
         return item
 
     def put_nowait(self, item: Any) -> None:
@@ -268,6 +269,7 @@ def _follow_queues() -> None:
 
     @_patches.wrap("queue.Queue.get")
     def get(original: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
+        hand_overs.ask_for_job()
         if self.maxsize > 0:
             _items_of(self).note_taking()
         item = original(self, *args, **options)

@@ -214,6 +214,7 @@ class Session:
         self._summary = {
             "tasks": sum(each.tasks for each in totals),
             "refused": [call for each in totals for call in each.refused],
+            "unseen": [sentence for each in totals for sentence in each.unseen],
             "schedules": conclusion.schedules if conclusion else 0,
             "limits": list(conclusion.limits) if conclusion else [],
             "unchecked": list(self._children.unchecked) if self._children else [],

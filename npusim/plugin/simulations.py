@@ -13,10 +13,11 @@ from npusim.exploring.repeatability import generators_restored, seed_generators
 
 
 class Totals(NamedTuple):
-    """How many device tasks a test issued, and the calls that npusim refused."""
+    """How many device tasks a test issued, the calls that npusim refused, and what it could not see."""
 
     tasks: int
     refused: list[str]
+    unseen: list[str]
 
 
 class ReportedFindings:
@@ -71,7 +72,7 @@ class ReportedFindings:
             self._counted[runtime] = runtime.executor.last_id
             refused += [f"{name} at {place}" for name, place in runtime.refused]
             runtime.refused.clear()
-        return Totals(tasks, refused)
+        return Totals(tasks, refused, [each for runtime in self.runtimes for each in runtime.unchecked])
 
     def forget_closed(self) -> None:
         """Let go of the simulations that tests made and left, with their memory."""

@@ -18,6 +18,7 @@ def summarize(reports: Sequence[Any]) -> Iterator[str]:
         yield "no device task ran, so nothing was checked; did the tests choose the CPU?"
     refused = sorted({call for report in reports for call in report.npusim["refused"]})
     notes = [f"refused {call}, which is not simulated" for call in refused]
+    notes += sorted({sentence for report in reports for sentence in report.npusim["unseen"]})
     unchecked = sorted({child for report in reports for child in report.npusim["unchecked"]})
     notes += [f"not checked: {child}" for child in unchecked]
     for report in reports:

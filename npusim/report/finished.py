@@ -38,6 +38,8 @@ class Finished:
     process: str = ""
     findings: list[Finding] = field(default_factory=list)
     refused: Counter[tuple[str, Place]] = field(default_factory=Counter)
+    #: A sentence for each kind of access that could not be seen.
+    unseen: list[str] = field(default_factory=list)
     tasks: int = 0
     streams: int = 0
     host_accesses: int = 0
@@ -67,6 +69,7 @@ def totals(run: Run) -> Finished:
         return Finished(
             findings=list(runtime.findings.all()),
             refused=runtime.refused,
+            unseen=list(runtime.unchecked),
             tasks=sum(run.activity.tasks_by_engine[:NO_ENGINE]),
             streams=len({stream.handle for stream in run.activity.streams}),
             host_accesses=runtime.checker.host_accesses,

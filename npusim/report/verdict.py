@@ -27,6 +27,8 @@ class Verdict:
     first_seen_in: list[int | None] = field(default_factory=list)
     suppressed: list[Finding] = field(default_factory=list)
     refused: Counter[tuple[str, Place]] = field(default_factory=Counter)
+    #: A sentence for each kind of access that could not be seen.
+    unseen: list[str] = field(default_factory=list)
     tasks: int = 0
     streams: int = 0
     host_accesses: int = 0
@@ -64,6 +66,7 @@ class Verdict:
         found = []
         if not (self.tasks or self.findings or self.killed):
             found.append("no device task ran, so nothing was checked; did the program choose the CPU?")
+        found += self.unseen
         if self.ignoring:
             where = f" in {count(self.ignoring, 'simulation')}" if self.simulations > 1 else ""
             found.append(f"findings were ignored{where}, since on_finding is 'ignore'")
@@ -105,6 +108,7 @@ def judge(runs: Sequence[Run]) -> Verdict:
         verdict.host_accesses += part.host_accesses
         verdict.ignoring += part.ignores_findings
         verdict.refused.update(part.refused)
+        verdict.unseen += (each for each in part.unseen if each not in verdict.unseen)
         if part.was_killed:
             verdict.killed.append(part.process)
         if part.unchecked:

@@ -208,3 +208,54 @@ def test_asyncio_tasks_share_their_threads_stream_and_device(sim):
     # As in PyTorch, each block puts back the stream that it found, whatever has happened since.
     assert seen == [second, npusim.default_stream(0), first]
     assert npusim.current_device() == 1
+
+
+@pytest.mark.parametrize(("count", "expected"), [(3, "error"), (4, None)])
+def test_a_ring_of_buffers_needs_two_more_than_its_queue_holds(sim, count, expected):
+    ring, ready = [npusim.zeros(1).pin_memory() for _ in range(count)], queue.Queue(2)
+    with beside(lambda: [ready.put(ring[step % count].fill_(step)) for step in range(12)]):
+        for _ in range(12):
+            ready.get().to("npu", non_blocking=True).item()
+    assert max((severity for severity, _ in verdicts(sim)), default=None) == expected
+
+
+@pytest.mark.parametrize("awaits", [False, True])
+def test_a_pool_that_has_finished_a_job_does_not_order_the_next_submit(sim, awaits):
+    device, host = buffers()
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(3):
+            saving = pool.submit(host.copy_(device).tolist)
+            for _ in range(3):
+                pool.submit(float, device.sum().item())
+            if awaits:
+                saving.result()
+    assert (("error", READ) in verdicts(sim), bool(verdicts(sim))) == (not awaits, not awaits)
+
+
+def test_threads_that_wait_in_turn_and_share_a_lock_still_overlap(sim):
+    lock = threading.Lock()
+
+    def steps(index):
+        with npusim.stream(npusim.default_stream(index)):
+            for _ in range(10):
+                npusim.launch(lambda: None, duration=1)
+                npusim.synchronize()
+                with lock:
+                    pass
+
+    with beside(lambda: steps(1)):
+        steps(0)
+    assert sim.now == pytest.approx(10, abs=0.1)
+
+
+def test_a_job_that_outlasted_the_patience_does_not_hide_a_later_race(sim):
+    (device, host), (tell, hear) = buffers(), UNSEEN["flag and no pause"]()
+    with ThreadPoolExecutor(1) as pool:
+        spinning = pool.submit(hear)
+        device.sum().item()
+        tell()
+        spinning.result()
+        time.sleep(0.05)
+        pool.submit(host.copy_(device, non_blocking=True).tolist)
+        npusim.synchronize()
+    assert verdicts(sim) == {("error", READ)}

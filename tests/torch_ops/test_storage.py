@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import npusim
+from hardware import records
 from tests.torch_ops.support import issued, ones, options
 
 
@@ -142,15 +143,17 @@ def test_operators_work_on_private_formats(sim, spelling):
     torch.testing.assert_close((packed @ packed.t()).cpu(), (values + 1) @ (values + 1).t())
 
 
-@pytest.mark.parametrize(
-    ("shape", "dim", "bytes_for_each"),
-    [((64, 4096), 1, 0), ((1, 8192), 1, 20), ((4, 8192), 1, 32), ((128, 8192), 1, 20), ((8192, 4), 0, 48)],
-)
-def test_a_long_sort_takes_scratch_memory(sim, shape, dim, bytes_for_each):
-    """The figures are the sums of the buffers in ATen's SortStable.cu and Sort.cpp, for float32."""
-    values = ones(shape)
-    torch.cuda.reset_peak_memory_stats()
-    kept = values.sort(dim)
-    stats = torch.cuda.memory_stats()
+SORTS = {name: size for name, size in records.read("limits")["results"].items() if " of sort" in name}
+
+
+@pytest.mark.parametrize("name", SORTS)
+def test_a_sort_takes_the_scratch_memory_that_it_took_on_a_gpu(sim, name):
+    *_, rows, _, length, dtype = name.split()
+    with npusim.Simulation(profile="cuda-h100", data=False):
+        values = ones((int(rows), int(length)), dtype=getattr(torch, dtype.removeprefix("torch.")))
+        torch.cuda.reset_peak_memory_stats()
+        kept = values.sort()
+        stats = torch.cuda.memory_stats()
     scratch = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
-    assert scratch == bytes_for_each * kept.values.numel()
+    # npusim leaves out cub's tables.
+    assert 0 <= SORTS[name] - scratch <= max(35_000, 0.011 * scratch), kept.values.shape

@@ -18,7 +18,7 @@ import torch
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from npusim.torch._autograd import accumulators, forward_streams
-from npusim.torch._backend import interrupts, storage
+from npusim.torch._backend import launch_hooks, storage
 from npusim.torch._compat import private
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ class StreamedPass:
         self._hooks: list[Any] = []
 
     def start(self, gradients: Sequence[torch.Tensor | None]) -> None:
-        interrupts.before_launch.append(self._choose_stream_for_sum)
+        launch_hooks.before_launch.append(self._choose_stream_for_sum)
         for node in self.runs:
             self._hooks.append(node.register_prehook(partial(self._before, node)))
             if node.next_functions:
@@ -149,7 +149,7 @@ class StreamedPass:
                 self._deliver(root.node, root.output_nr, gradient)
 
     def stop(self) -> None:
-        interrupts.before_launch.remove(self._choose_stream_for_sum)
+        launch_hooks.before_launch.remove(self._choose_stream_for_sum)
         for hook in self._hooks:
             hook.remove()
         self._hooks.clear()

@@ -23,10 +23,11 @@ from typing import Any
 import torch
 
 from npurt import current_runtime
+from npusim._simulation import interrupts, safe_points
+from npusim._simulation.safe_points import under_noexcept
 from npusim.torch._autograd import accumulators, backward_streams, forward_streams
 from npusim.torch._autograd.backward_streams import innermost
-from npusim.torch._backend import interrupts
-from npusim.torch._backend.interrupts import under_noexcept
+from npusim.torch._backend import launch_hooks
 from npusim.torch._compat import private
 
 # ctypes raises whatever exception is pending when a function of Python's own API returns.
@@ -44,7 +45,7 @@ _answer = partial(under_noexcept.pop)
 
 class DeviceGuard(private.DeviceGuard):  # type: ignore[misc]
     @property
-    @interrupts.must_not_raise
+    @safe_points.must_not_raise
     def type_(self) -> Callable[[], Any]:
         """See Note [The guard must not raise]."""
         try:
@@ -65,12 +66,12 @@ class Engine:
     """Stands in for PyTorch's engine, and runs each pass on the calling thread."""
 
     def __init__(self) -> None:
-        interrupts.before_launch.append(accumulators.note_uses)
+        launch_hooks.before_launch.append(accumulators.note_uses)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(private.engine, name)
 
-    @interrupts.runs_users_code
+    @safe_points.runs_users_code
     def run_backward(
         self,
         tensors: Sequence[Any],

@@ -11,7 +11,7 @@ from npusim._tensors import copying
 from npusim._tensors.launching import launch
 from npusim._tensors.storage import View
 from npusim.torch._backend import generators, storage
-from npusim.torch._backend.interrupts import before_launch
+from npusim.torch._backend.launch_hooks import before_launch
 from npusim.torch._compat.private import no_torch_function
 from npusim.torch._ops import execution, overlaps
 from npusim.torch._ops.arguments import gather

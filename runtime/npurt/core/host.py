@@ -38,6 +38,8 @@ class Host(Selector):
         self.now = 0
         self.clock: Clock = {}
         self.accesses: Mapping[int, int] = {}
+        # The id of the simulation's newest task when it last handed over.
+        self.last_id_at_hand_over = 0
         # When one of its trio tasks next wakes by itself. A loop that polls does not skip past that time.
         self.next_deadline: Callable[[], float] = lambda: inf
 

@@ -19,8 +19,9 @@ def send() -> HandOver:
     turns.note_hand_over()
     known = {}
     for runtime in runtimes_in_use():
-        runtime.waits.note_hand_over()
-        known[ref(runtime)] = runtime.host.knowledge()
+        host = runtime.host
+        runtime.waits.note_hand_over(host)
+        known[ref(runtime)] = host.knowledge()
     return known
 
 
@@ -31,7 +32,6 @@ def receive(hand_over: HandOver) -> None:
             runtime.host.receive(knowledge)
 
 
-def receive_job(hand_over: HandOver) -> None:
-    """As `receive`, for an item from a queue."""
+def ask_for_job() -> None:
+    """This thread is about to take an item from a queue."""
     turns.note_new_job()
-    receive(hand_over)

@@ -83,7 +83,7 @@ class _State:
 
 
 _state = _State()
-# These outlasted a call's patience, and are not waited for again until they take a new job.
+# These outlasted a call's patience, and are not waited for again until they ask for a new job.
 _given_up: WeakSet[threading.Thread] = WeakSet()
 _patience_at: dict[Place, float] = {}
 os.register_at_fork(after_in_child=lambda: _state.held.clear())
@@ -136,13 +136,15 @@ def _wait_until_idle(held: _Held, line: Place) -> None:
             held.sleep(_PAUSE_SECONDS)
             last_idle = None
             continue
-        # A thread that waits for Python's interpreter lock looks idle too, but not twice at one place.
+        # A thread that waits for Python's interpreter lock looks idle too, but moves on during a pause.
         positions = _positions(awaited)
         if positions == last_idle:
             _state.idle_at = positions if len(_state.held) == 1 else None
             _wake_the_next(held)
             return
         last_idle = positions
+        if awaited:
+            time.sleep(_PAUSE_SECONDS / 4)
     _patience_at[line] = max(patience / 4, _LEAST_PATIENCE_SECONDS)
     _given_up.update(filter(_is_running, _awaited_threads()))
 

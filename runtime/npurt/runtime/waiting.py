@@ -53,8 +53,7 @@ class Waits:
         self._instruments = instruments
         # By the number of the host.
         self._polling: dict[int, _Polling] = {}
-        # When any thread last handed over to another: the newest task, and that of each stream with work in flight.
-        self._last_id_at_hand_over = 0
+        # Each stream's newest task whose thread has since handed over to another.
         self._ends_at_hand_over: dict[Stream, int] = {}
 
     @property
@@ -172,17 +171,14 @@ class Waits:
         priority = turns.Priority.WAIT_AFTER_HAND_OVER if is_handed_over else turns.Priority.WAIT
         return turns.rank_of(host, self._hosts, priority)
 
-    def note_hand_over(self) -> None:
-        """One thread hands over to another. This takes no lock, since the thread may hold any of its own."""
-        if self._last_id_at_hand_over == self._executor.last_id:
+    def note_hand_over(self, sender: Host) -> None:
+        """This takes no lock, since the sender may hold any of its own."""
+        if sender.last_id_at_hand_over == self._executor.last_id:
             return
-        self._last_id_at_hand_over = self._executor.last_id
-        self._ends_at_hand_over = {
-            stream: stream.last.id
-            for device in list(self._devices.values())
-            for stream in device.streams
-            if stream.last is not None and stream.last.id > self._hosts.published_through(stream)
-        }
+        sender.last_id_at_hand_over = self._executor.last_id
+        ends = (stream.last for device in list(self._devices.values()) for stream in device.streams)
+        own = {task.stream: task.id for task in ends if task is not None and task.thread == sender.number}
+        self._ends_at_hand_over = self._ends_at_hand_over | own
 
     def _unseen_ends(self, streams: Iterable[Stream]) -> list[Point]:
         """The ends of the streams, unless the host has seen them pass already."""

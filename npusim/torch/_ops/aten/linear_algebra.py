@@ -84,7 +84,7 @@ for name in ("linalg_cholesky", "linalg_cholesky.out"):
     builtin = private.kernel_for(f"aten::{name}", "CPU")
     define(name if "." in name else f"{name}.default", composite=partial(_cholesky, builtin))
 
-define("cholesky_inverse", waits_in_library={"cuda": _is_batch})
+define("cholesky_inverse _cholesky_solve_helper", waits_in_library={"cuda": _is_batch})
 define("linalg_matrix_exp", waits_before={"cuda": _needs_norm})
 # It begins with `eigh`.
 define("linalg_matrix_sqrth", waits_before=everywhere())

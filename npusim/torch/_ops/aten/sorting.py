@@ -69,9 +69,11 @@ def _mode_on_cuda(kernel: Kernel, values: Tensor, dim: int = -1, *args: Any, **o
 def _sort_workspace(arguments: Arguments) -> int:
     """The buffers of CUDA's radix sorts, which take one of three forms. cub's small tables are left out."""
     values, dim = arguments["self"], arguments.get("dim", -1)
-    if not values.dim() or not values.numel() or values.size(dim) <= _LONGEST_SORT_IN_PLACE:
+    if not values.dim() or not values.numel():
         return 0
     count, length = values.numel(), values.size(dim)
+    if length <= _LONGEST_SORT_IN_PLACE:
+        return int(length * _INDEX_BYTES)  # It only needs the indices of one slice.
     pair = values.element_size() + _INDEX_BYTES
     if count == length or length >= 1_000_000:  # one slice at a time
         scratch = length * (_INDEX_BYTES + pair)
