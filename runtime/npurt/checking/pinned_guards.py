@@ -150,7 +150,7 @@ class PinnedGuards:
             published = self._hosts.published_through(history.stream)
             if history.last <= published:
                 continue
-            for entry in reversed(history.conflicts(exposure.allocation.region, published)):
+            for entry in reversed(list(history.search(exposure.allocation.region, published).found())):
                 self._add(_Guard(exposure, entry.region, history.is_write), _Newest(entry.task))
 
     # Following the tasks
@@ -225,6 +225,9 @@ class PinnedGuards:
             return None
         start, end = exposure.whole_pages()
         if start >= end:
+            return None
+        if reason := protection.why_unavailable():
+            self.note_unchecked(f"at all, since {reason}")
             return None
         buffer = protection.watch(start, end, exposure)
         if buffer is None:

@@ -141,10 +141,22 @@ _buffers: dict[tuple[int, int], GuardedBuffer] = {}
 _closers: dict[int, list[Callable[[], None]]] = {}
 
 
+@cache
+def why_unavailable() -> str | None:
+    """Why this process can have no guards, if so. The first call loads numba. Call this before `watch`."""
+    try:
+        # Simulations in two threads may both come first.
+        with _lock:
+            _traps()
+    except Exception as error:
+        return f"numba could not compile the guards ({type(error).__name__}: {error})"
+    return None
+
+
 def watch(start: int, end: int, watcher: Watcher) -> GuardedBuffer | None:
     """Start to guard some whole pages, unless too many buffers are guarded. Simulations may share them."""
-    traps = _traps()
     with _lock:
+        traps = _traps()
         traps.take_over()
         buffer = _buffers.get((start, end))
         if buffer is None:

@@ -3,7 +3,7 @@
 An instruction that does so gets SIGSEGV. A system call would fail with EFAULT, so the C library's input and
 output functions are intercepted before they make it.
 
-The first steps are machine code (traps.ll), for two reasons. A real crash must reach the older handler without
+The first steps are compiled (handlers.py), for two reasons. A real crash must reach the older handler without
 running Python. And a worker thread of compiled code must not wait for ever for the interpreter's lock, which
 its caller may hold until the worker ends. Such a thread waits a moment, lifts the guard itself and goes on, and
 Python hears of the event late.
@@ -17,8 +17,7 @@ import platform
 import signal
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from itertools import chain
 
 from npurt.memory.guards.linking import Redirection
 from npurt.support.forking import load
@@ -29,18 +28,17 @@ MOST_RANGES = 8192
 _SA_SIGINFO = 4
 _SA_NODEFER = 0x40000000
 
-# By the way in which they name their buffers, and by whether they write them.
+# By the style in which they name their buffers (see handlers.py), and by whether they write them.
 _INTERCEPTED = {
-    ("like_write", False): "write pwrite pwrite64 send sendto",
-    ("like_write", True): "read pread pread64 recv recvfrom __read_chk __pread64_chk __recv_chk",
-    ("like_fwrite", False): "fwrite fwrite_unlocked",
-    ("like_fwrite", True): "fread fread_unlocked",
-    ("like_writev", False): "writev pwritev pwritev2 pwritev64 pwritev64v2",
-    ("like_writev", True): "readv preadv preadv2 preadv64 preadv64v2",
-    ("like_sendmsg", False): "sendmsg",
-    ("like_sendmsg", True): "recvmsg",
+    ("LIKE_WRITE", False): "write pwrite pwrite64 send sendto",
+    ("LIKE_WRITE", True): "read pread pread64 recv recvfrom __read_chk __pread64_chk __recv_chk",
+    ("LIKE_FWRITE", False): "fwrite fwrite_unlocked",
+    ("LIKE_FWRITE", True): "fread fread_unlocked",
+    ("LIKE_WRITEV", False): "writev pwritev pwritev2 pwritev64 pwritev64v2",
+    ("LIKE_WRITEV", True): "readv preadv preadv2 preadv64 preadv64v2",
+    ("LIKE_SENDMSG", False): "sendmsg",
+    ("LIKE_SENDMSG", True): "recvmsg",
 }
-_ARGUMENTS = "i64 %a, i64 %b, i64 %c, i64 %d, i64 %e, i64 %f"
 
 
 class Kind(enum.IntEnum):
@@ -79,31 +77,31 @@ class Traps:
 
     def __init__(self, handle: Callable[[Event], None], on_error: Callable[[BaseException], None]) -> None:
         self._libc = ctypes.PyDLL(None)
-        functions = self._functions_to_intercept()
-        self._engine = _compile(Path(__file__).with_suffix(".ll").read_text() + "".join(functions.values()))
-        address_of = self._engine.get_function_address
-        self._redirection = Redirection({name: address_of(f"intercept_{name}") for name in functions})
+        self._handlers = handlers = load("npurt.memory.guards.handlers")
+        # Python empties the module as it shuts down, and these own the machine code.
+        self._compiled = list(vars(handlers).values())
+        self._redirection = Redirection(self._compile_replacements())
 
         flags = _SA_SIGINFO | _SA_NODEFER
         self._actions = {
-            int(signal.SIGSEGV): _Action(handler=address_of("on_fault"), flags=flags),
-            int(signal.SIGTRAP): _Action(handler=address_of("on_step"), flags=flags),
+            int(signal.SIGSEGV): _Action(handler=handlers.on_fault.address, flags=flags),
+            int(signal.SIGTRAP): _Action(handler=handlers.on_step.address, flags=flags),
         }
         self._older_actions = {number: _Action() for number in self._actions}
         self._older_addresses = (ctypes.c_uint64 * signal.NSIG)()
         for number, action in self._older_actions.items():
             self._older_addresses[number] = ctypes.addressof(action)
-        self._variable("older_actions").value = ctypes.addressof(self._older_addresses)
+        self._variable(handlers.OLDER_ACTIONS).value = ctypes.addressof(self._older_addresses)
 
         self._callbacks = (lambda address: handle(Event.from_address(address))), on_error
-        self._variable("handler").value = id(self._callbacks[0])
-        self._variable("on_error").value = id(on_error)
+        self._variable(handlers.HANDLER).value = id(self._callbacks[0])
+        self._variable(handlers.ON_ERROR).value = id(on_error)
 
         self._ranges = (ctypes.c_uint64 * (2 * MOST_RANGES))()
-        self._range_count = self._variable("range_count")
-        self._retried_address = self._variable("retried_address")
+        self._range_count = self._variable(handlers.RANGE_COUNT)
+        self._retried_address = self._variable(handlers.RETRIED_ADDRESS)
         self._free_slots: list[int] = []
-        self._variable("ranges").value = ctypes.addressof(self._ranges)
+        self._variable(handlers.RANGES).value = ctypes.addressof(self._ranges)
         # Threads go on calling the machine code while Python shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
@@ -136,30 +134,25 @@ class Traps:
             self._range_count.value = 0
             self._free_slots.clear()
 
-    def _variable(self, name: str) -> ctypes.c_uint64:
-        return ctypes.c_uint64.from_address(self._engine.get_global_value_address(name))
+    def _variable(self, index: int) -> ctypes.c_uint64:
+        return ctypes.c_uint64.from_buffer(self._handlers.variables, 8 * index)
 
-    def _functions_to_intercept(self) -> dict[str, str]:
-        """By name, the source of the function that takes its place."""
-        sources = {}
-        for (caller, write), names in _INTERCEPTED.items():
-            for name in names.split():
-                if hasattr(self._libc, name):
-                    original = ctypes.cast(self._libc[name], ctypes.c_void_p).value
-                    sources[name] = f"""
-                        define i64 @intercept_{name}({_ARGUMENTS}) {{
-                          %result = call i64 @{caller}(i64 {original}, i64 {int(write)}, {_ARGUMENTS})
-                          ret i64 %result
-                        }}"""
-        return sources
-
-
-def _compile(source: str) -> Any:
-    llvm = load("llvmlite.binding")
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(opt=0, jit=True)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(source), machine)
-    engine.finalize_object()
-    engine._dispose = lambda: None  # The code must outlast Python itself.
-    return engine
+    def _compile_replacements(self) -> dict[str, int]:
+        """By name, the address of the function that takes its place."""
+        # Many functions have two names, and so the same row.
+        rows = {
+            name: (
+                ctypes.cast(self._libc[name], ctypes.c_void_p).value,
+                getattr(self._handlers, style),
+                write,
+            )
+            for (style, write), names in _INTERCEPTED.items()
+            for name in names.split()
+            if hasattr(self._libc, name)
+        }
+        table = list(dict.fromkeys(rows.values()))
+        self._functions = (ctypes.c_uint64 * (3 * len(table)))(*chain(*table))
+        self._variable(self._handlers.FUNCTIONS).value = ctypes.addressof(self._functions)
+        replacements = {row: self._handlers.replacement(number) for number, row in enumerate(table)}
+        self._compiled += replacements.values()
+        return {name: replacements[row].address for name, row in rows.items()}
