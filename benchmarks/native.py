@@ -46,6 +46,22 @@ def compare(statement: str, side: int, count: int) -> tuple[float, float]:
     return times[0] / count * 1e6, times[1] / count * 1e6
 
 
+def copy_and_wait(nbytes: int, count: int) -> tuple[float, float]:
+    """Microseconds per download and wait: to pinned memory of which the program has an array, and to other."""
+    with npusim.Simulation():
+        source = npusim.ones(nbytes, dtype=npusim.uint8, device="npu")
+        exposed, unexposed = (npusim.zeros(nbytes, dtype=npusim.uint8, pin_memory=True) for _ in range(2))
+        _array = exposed.numpy()
+
+        def download(host: npusim.Tensor) -> None:
+            for _ in range(count):
+                host.copy_(source, non_blocking=True)
+                npusim.synchronize()
+
+        times = best_seconds(partial(download, exposed), partial(download, unexposed))
+    return times[0] / count * 1e6, times[1] / count * 1e6
+
+
 def measure() -> Iterator[Row]:
     for statement in CALLS:
         ours, theirs = compare(statement, 16, 2000)
@@ -59,6 +75,9 @@ def measure() -> Iterator[Row]:
             timers = (timeit.Timer(statement, globals={"a": array}) for array in arrays)
             ours, theirs = best_seconds(*(partial(timer.timeit, 2000) for timer in timers))
             yield Row(f"{statement} on a pinned array", ours * 500, "numpy", theirs * 500, "µs")
+    for size, nbytes, count in (("1 KiB", 1 << 10, 500), ("4 MiB", 4 << 20, 20)):
+        exposed, unexposed = copy_and_wait(nbytes, count)
+        yield Row(f"copy and wait, exposed pinned buffer, {size}", exposed, "unexposed", unexposed, "µs")
 
 
 if __name__ == "__main__":
