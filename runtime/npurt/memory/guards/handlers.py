@@ -16,6 +16,8 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 if numba.config.DISABLE_JIT:
@@ -62,13 +64,23 @@ binding.add_symbol(_VARIABLES_SYMBOL, ctypes.addressof(variables))
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "boundscheck": False}
 
 
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Loads code without first importing all that numba can compile, which this code does not use."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        return self._load_overload(signature, context)
+
+
 def _c_function(function: Callable[..., int]) -> Any:
     signature = types.int64(*[types.int64] * function.__code__.co_argcount)
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, dict(_OPTIONS))
+        compiled._cache = _QuickCache(function)
+        compiled.compile()
     except Exception:
         # There is no writable directory, the disk is full, or a cached file is damaged.
         return numba.cfunc(signature, **_OPTIONS)(function)
+    return compiled
 
 
 def _helper(function: Callable[..., Any]) -> Any:

@@ -18,6 +18,7 @@ import signal
 import sys
 from collections.abc import Callable
 from itertools import chain
+from typing import Any
 
 from npurt.memory.guards.linking import Redirection
 from npurt.support.forking import load
@@ -140,7 +141,7 @@ class Traps:
     def _compile_replacements(self) -> dict[str, int]:
         """By name, the address of the function that takes its place."""
         # Many functions have two names, and so the same row.
-        rows = {
+        rows: dict[str, tuple[Any, ...]] = {
             name: (
                 ctypes.cast(self._libc[name], ctypes.c_void_p).value,
                 getattr(self._handlers, style),
