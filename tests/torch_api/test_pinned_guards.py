@@ -66,6 +66,24 @@ def test_storage_methods(spelling):
                 use()
 
 
+OVER_A_STORAGE = {
+    "new": lambda held: torch.empty(0).new(held),
+    "set_": lambda held: torch.empty(0).set_(held),
+}
+
+
+@pytest.mark.parametrize("name", OVER_A_STORAGE)
+def test_a_tensor_that_is_made_over_an_untyped_storage(spelling, name):
+    host = torch.ones(8, device="cuda").to("cpu", non_blocking=True)
+    alias = OVER_A_STORAGE[name](host.untyped_storage())
+    with finds("host-read-before-sync"):
+        alias.sum()
+    torch.cuda.synchronize()
+    assert alias.tolist() == [1] * 8
+    pageable = OVER_A_STORAGE[name](torch.arange(3.0).untyped_storage())
+    assert (pageable.tolist(), pageable.stride(), pageable.is_pinned()) == ([0, 1, 2], (1,), False)
+
+
 @pytest.mark.skipif(shutil.which("g++") is None, reason="inductor needs a C++ compiler")
 def test_code_that_inductor_has_compiled_for_the_cpu(spelling):
     double, host = torch.compile(lambda x: x * 2), torch.zeros(8).pin_memory()

@@ -31,6 +31,7 @@ def install() -> None:
     _patches.wrap("torch.Tensor.__deepcopy__")(_deepcopy)
     _patches.wrap("torch.Tensor.numpy")(_numpy)
     _patches.wrap("torch.Tensor.set_")(_set)
+    _patches.wrap("torch.Tensor.new")(_new)
     for name in ("apply_", "map_", "map2_"):
         _patches.wrap(f"torch.Tensor.{name}")(partial(_apply, name))
     _patches.wrap("torch.UntypedStorage.__iter__")(_iterate_storage)
@@ -152,6 +153,11 @@ def _numpy(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwa
 def _set(original: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     result = original(tensor, *args, **kwargs)
     return pinned.watch_if_pinned(result) if type(result) in (torch.Tensor, torch.nn.Parameter) else result
+
+
+def _new(original: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = original(like, *args, **kwargs)
+    return pinned.watch_if_pinned(result) if args and isinstance(args[0], torch.UntypedStorage) else result
 
 
 def _copy_storage(original: Callable[..., Any], target: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
