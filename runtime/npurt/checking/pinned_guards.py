@@ -226,6 +226,9 @@ class PinnedGuards:
         start, end = exposure.whole_pages()
         if start >= end:
             return None
+        if reason := protection.why_unavailable():
+            self.note_unchecked(f"at all, since {reason}")
+            return None
         buffer = protection.watch(start, end, exposure)
         if buffer is None:
             self.note_unchecked(f"past the first {traps.MOST_RANGES} buffers that were in flight at once")
