@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import os
 import sys
-import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from npurt.allocator.stats import flatten
 from npurt.allocator.summary import summarise
 from npusim._simulation import snapshot
 from npusim._simulation.streams import device_index
+from npusim._support.warning import warn
 
 __all__ = [
     "empty_cache",
@@ -70,7 +70,7 @@ def _host_allocator() -> Iterator[PinnedAllocator]:
 
 
 def _renamed(old: str, new: str) -> None:
-    warnings.warn(f"{old} is deprecated; use {new}", FutureWarning, stacklevel=3)
+    warn(f"{old} is deprecated; use {new}", FutureWarning)
 
 
 # Levels and peaks

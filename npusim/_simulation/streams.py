@@ -171,9 +171,10 @@ class StreamContext:
         self.stream = stream
 
     def __enter__(self) -> None:
-        if self.stream is not None:
+        stream = self.stream
+        if stream is not None:
             runtime = current_runtime()
-            runtime.host.enter_stream(self.stream._in(runtime))
+            runtime.hosts.this_thread.host.enter_stream(stream._in(runtime))
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self.stream is not None:

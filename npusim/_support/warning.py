@@ -6,9 +6,9 @@ import warnings
 from npurt import sites
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     place = sites.place(sites.here())
-    warnings.warn_explicit(message, UserWarning, place.file, place.line)
+    warnings.warn_explicit(message, category, place.file, place.line)
 
 
 @functools.cache

@@ -49,6 +49,8 @@ def name_of(owner):
 def is_ours(value):
     """Whether npusim defined a value. A function's name can be copied from another, so its file decides."""
     kind = type(value)
+    if issubclass(kind, type) and has_our_methods_only(value):
+        return True
     if issubclass(kind, ModuleType | type):
         return name_of(value).partition(".")[0] in OUR_PACKAGES
     if kind is FunctionType:
@@ -60,6 +62,16 @@ def is_ours(value):
     if kind is functools.partial:
         return is_ours(value.func)
     return is_ours(kind)
+
+
+def has_our_methods_only(cls):
+    """A class that stands in for another takes its module's name."""
+    methods = [value for value in vars(cls).values() if type(value) is FunctionType]
+    return (
+        bool(methods)
+        and all(method.__qualname__.startswith(cls.__qualname__) and is_ours(method) for method in methods)
+        and cls.__module__ in ("threading", "queue")
+    )
 
 
 def differences(before, after):

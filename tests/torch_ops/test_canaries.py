@@ -67,10 +67,11 @@ def test_plain_dispatch_hides_autocast_and_can_be_used_again(sim):
 def test_nodes_are_numbered_in_order_and_leaves_last(sim):
     from npusim.torch._compat import private
 
-    weight, number = ones(1, requires_grad=True), private.next_node_number()
-    node = weight.sin().grad_fn
+    first = ones(1, requires_grad=True).sin()
+    number = private.next_node_number()
+    node = first.sin().grad_fn
     assert (private.node_number(node), private.next_node_number()) == (number, number + 1)
-    assert private.node_number(node.next_functions[0][0]) == 2**64 - 1
+    assert private.node_number(first.grad_fn.next_functions[0][0]) == 2**64 - 1
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the count is found through glibc")

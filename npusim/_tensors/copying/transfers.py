@@ -151,7 +151,7 @@ class Memcpy:
         reads = src.spans() if steps.pinned or not steps.upload else ()
         writes = dst.spans() if steps.pinned or steps.upload else ()
         command = Command(steps.op, here(), reads, writes, action, args)
-        stream = runtime.host.current_stream(steps.device)
+        stream = runtime.hosts.this_thread.host.current_stream(steps.device)
         if steps.waits:
             with runtime.lock:
                 self._issue_and_wait(runtime, stream, command)

@@ -78,7 +78,8 @@ class Selector:
 
     def current_stream(self, device: int | None = None) -> Stream:
         """That of a device, or else of the current device."""
-        selected = self.selection()
+        scope = _scope.get()
+        selected = scope.selection if scope.trio_selector is self else self._of_thread
         if device is None:
             device = selected.device
         return selected.streams.get(device) or self._devices[device].default_stream

@@ -120,7 +120,6 @@ class Trace:
         self._closed_samples: deque[MemorySample] = deque(maxlen=limit)
 
     def add(self, item: Item) -> None:
-        self._kept.append(item)
         self._unflushed.append(item)
         if len(self._unflushed) > _BATCH_SIZE:
             self.flush()
@@ -129,6 +128,7 @@ class Trace:
         """Give the instruments the items that they have not had."""
         batch = self._unflushed
         self._unflushed = []
+        self._kept.extend(batch)
         self.total += len(batch)
         for instrument in self._instruments.active:
             instrument.traced(batch)

@@ -40,15 +40,8 @@ class Place(NamedTuple):
         return f"{self.file}:{self.line}"
 
 
-class _IsLibrary(dict[object, bool]):
-    """By a module's name. Each answer is worked out once."""
-
-    def __missing__(self, module: object) -> bool:
-        self[module] = _package(module) in _LIBRARIES
-        return self[module]
-
-
-_is_library = _IsLibrary()
+# By a module's name. Each answer is worked out once.
+_is_library: dict[object, bool] = {}
 _stack_requests = 0
 # By key, so that a line which runs again makes no new object. Each site keeps its code, and so that id, alive.
 _sites: dict[tuple[int, int], Site] = {}
@@ -62,12 +55,7 @@ def request_stacks(wanted: bool) -> None:
 
 def here() -> Site:
     """The user's line that led to this call."""
-    frame = sys._getframe(1)
-    while _is_library[frame.f_globals.get("__name__")]:
-        caller = frame.f_back
-        if caller is None:
-            break
-        frame = caller
+    frame = first_outside_libraries(sys._getframe(1))
     if _stack_requests:
         return Site(frame.f_code, frame.f_lasti, tuple(_user_sites(frame.f_back)))
     return _sites.get((id(frame.f_code), frame.f_lasti)) or _site_of(frame)
@@ -75,9 +63,18 @@ def here() -> Site:
 
 def first_outside_libraries(frame: FrameType) -> FrameType:
     """The frame that `here` would name, if it were called from this one."""
-    while _is_library[frame.f_globals.get("__name__")] and frame.f_back is not None:
-        frame = frame.f_back
-    return frame
+    while True:
+        module = frame.f_globals.get("__name__")
+        try:
+            is_library = _is_library[module]
+        except KeyError:
+            is_library = _is_library[module] = _package(module) in _LIBRARIES
+        if not is_library:
+            return frame
+        caller = frame.f_back
+        if caller is None:
+            return frame
+        frame = caller
 
 
 def here_with_stack() -> Site:

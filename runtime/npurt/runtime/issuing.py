@@ -36,6 +36,7 @@ class Issuer:
         If that raises a finding, nothing has been queued.
         """
         host = self._this_thread.host
+        executor = self._executor
         queue = stream.queue
         device = stream.device
         with self._calls.lock:
@@ -46,17 +47,15 @@ class Issuer:
             if stream.host_clock is not host.clock:
                 stream.follow(host.clock)
                 stream.host_clock = host.clock
-            task = Task(
-                self._executor.last_id + 1, command, stream, host.number, host.now + queue.host_ns, gate
-            )
+            task = Task(executor.last_id + 1, command, stream, host.number, host.now + queue.host_ns, gate)
             for instrument in self._instruments.active:
                 instrument.before_issue(task)
             self._checker.admit(task)
-            if self._executor.guards.exposures:
-                self._executor.guards.note_issue(task, command)
+            if executor.guards.exposures:
+                executor.guards.note_issue(task, command)
 
             host.now = task.issued
-            self._executor.last_id = task.id
+            executor.last_id = task.id
             stream.last = task
             is_full = queue.free_at - task.issued > queue.longest_backlog_ns
             if is_full or queue.is_new or queue.would_stall(task):
@@ -70,7 +69,8 @@ class Issuer:
 
     def _queue_and_wait(self, task: Task) -> None:
         queue = task.stream.queue
-        self._schedule.catch_up()
+        if queue.would_stall(task):
+            self._schedule.catch_up()  # The stream may only seem full, because due tasks have not been run.
         if queue.would_stall(task):
             queue.stalled.append(task)
         else:

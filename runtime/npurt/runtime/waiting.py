@@ -197,9 +197,13 @@ class Waits:
 
     def block_on_queue(self, queue: TaskQueue, count: int, cause: WaitCause, site: Site) -> None:
         """Block until at most `count` tasks are left in a queue."""
-        start = self._host.now
-        awaited = self._wait_for_queue(queue, count)
-        self._trace_wait_if_any(cause, site, start, awaited)
+        host = self._hosts.this_thread.host
+        start = host.now
+        awaited = self._wait_for_queue(host, queue, count)
+        if host.now > start:
+            self._trace.add(
+                HostStep("wait", cause.name, host.number, start, host.now, site, 0, awaited, cause)
+            )
 
     def block_without_order(self, tasks: Sequence[Task], cause: WaitCause) -> None:
         """Block until the tasks are done."""
@@ -231,7 +235,7 @@ class Waits:
     def _drain(self, stream: Stream) -> Task | None:
         raise_known_failure(stream)
         stream.queue.drained_through = self._executor.last_id
-        return self._wait_for_queue(stream.queue, 0)
+        return self._wait_for_queue(self._host, stream.queue, 0)
 
     def _drain_all(self) -> None:
         for device in self._devices.values():
@@ -239,14 +243,17 @@ class Waits:
             for stream in [device.default_stream] if shares_one_queue else device.streams:
                 self._drain(stream)
 
-    def _wait_for_queue(self, queue: TaskQueue, count: int) -> Task | None:
+    def _wait_for_queue(self, host: Host, queue: TaskQueue, count: int) -> Task | None:
         """Return the task whose end made room, if any."""
         awaited = None
         while len(queue.stalled) > count:
             awaited = queue.obstacle()
             self._schedule.force(awaited)
-        host = self._host
-        host.now = max(host.now, queue.time_with_at_most(count), awaited.end if awaited else 0)
+        has_room_at = queue.time_with_at_most(count)
+        if awaited is not None:
+            has_room_at = max(has_room_at, awaited.end)
+        if has_room_at > host.now:
+            host.now = has_room_at
         return awaited
 
     def _wait_for_tasks(self, tasks: Sequence[Task]) -> Task | None:

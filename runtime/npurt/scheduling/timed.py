@@ -44,7 +44,7 @@ class Timed(Schedule):
             self._run(task.issued)
 
     def catch_up(self) -> None:
-        self._run(self.host.now)
+        self._run(self.hosts.this_thread.host.now)
 
     def run_due_tasks(self) -> None:
         if self.executor.running is None:
@@ -91,6 +91,16 @@ class Timed(Schedule):
         time, _, _ = self._heap[0]
         return time
 
+    def _put_off(self, task: Task, gate: Gate, time: int) -> bool:
+        """Only its gate can hold back the first task of a stream. Returns whether it does."""
+        if task.obstacle() is not None:
+            self._behind_gates.setdefault(gate, []).append(task)
+            return True
+        if gate.end > time:
+            heappush(self._heap, (gate.end, task.id, task))
+            return True
+        return False
+
     def _run(self, limit: float, targets: Sequence[Task] = ()) -> None:
         """Take the steps that are due by `limit`, in order of time, and stop early once any target is done."""
         heap = self._heap
@@ -98,12 +108,7 @@ class Timed(Schedule):
         while heap and heap[0][0] <= limit:
             time, _, task = heappop(heap)
             if task.end == NOT_YET:
-                obstacle = task.obstacle()
-                if obstacle is not None:
-                    self._behind_gates.setdefault(obstacle, []).append(task)
-                    continue
-                if task.gate is not None and task.gate.end > time:
-                    heappush(heap, (task.gate.end, task.id, task))
+                if task.gate is not None and self._put_off(task, task.gate, time):
                     continue
                 executor.begin(task, time)
                 if task.end > limit or (heap and heap[0][0] <= task.end):

@@ -66,6 +66,7 @@ def _start_child() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # Later hooks run first. Ours must run before logging takes its lock, which those we wait for may need.
+    # Later hooks run first. Ours must run before these take their locks, which those we wait for may need.
     import_module("logging")
+    import_module("concurrent.futures.thread")
     os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_start_child)
