@@ -70,22 +70,26 @@ class Checker:
         command = task.command
         assert command is not None
         stream = task.stream
-        for allocation, region in command.reads:
-            if allocation.checker_state.race_free_stream is not stream:
-                self._examine(TaskAccess(task, region, False, allocation.site), allocation)
-        for allocation, region in command.writes:
-            if allocation.checker_state.race_free_stream is not stream:
-                self._examine(TaskAccess(task, region, True, allocation.site), allocation)
+        reads = command.reads
+        writes = command.writes
+        for span in reads:
+            if span.allocation.checker_state.race_free_stream is not stream:
+                self._examine(TaskAccess(task, span.region, False, span.allocation.site), span.allocation)
+        for span in writes:
+            if span.allocation.checker_state.race_free_stream is not stream:
+                self._examine(TaskAccess(task, span.region, True, span.allocation.site), span.allocation)
         if self._findings.to_raise is not None:
             self._findings.raise_pending()
-        for allocation, region in command.reads:
+        for span in reads:
+            allocation = span.allocation
             life: Life = allocation.checker_state
             history = life.reads.get(stream) or self._history_for(life, stream, is_write=False)
-            history.add(region, task, allocation.site)
-        for allocation, region in command.writes:
+            history.add(span.region, task, allocation.site)
+        for span in writes:
+            allocation = span.allocation
             life = allocation.checker_state
             history = life.writes.get(stream) or self._history_for(life, stream, is_write=True)
-            history.add(region, task, allocation.site)
+            history.add(span.region, task, allocation.site)
 
     def _history_for(self, life: Life, stream: Stream, is_write: bool) -> AccessHistory:
         # An alias that owns nothing can outlive its allocation.

@@ -106,7 +106,7 @@ class TaskQueue:
         self.longest_backlog_ns = max(self.capacity - 1, 0) * self.submit_ns
 
     def would_stall(self, task: Task) -> bool:
-        return len(self.stalled) > 0 or len(task.stream.pending) >= self.depth
+        return len(task.stream.pending) >= self.depth or bool(self.stalled)
 
     def obstacle(self) -> Task:
         """The task whose end lets a stalled queue move on."""

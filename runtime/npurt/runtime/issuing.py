@@ -40,7 +40,8 @@ class Issuer:
         queue = stream.queue
         device = stream.device
         with self._calls.lock:
-            self._calls.begin()
+            if self._calls.dead or executor.running is not None:
+                self._calls.begin()
             # A record may come from a free, which has no caller to tell.
             if (queue.failure or device.failure_seen) and command.op is not RECORD:
                 raise_known_failure(stream)

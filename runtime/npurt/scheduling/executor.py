@@ -60,11 +60,12 @@ class Executor:
 
     def complete(self, task: Task) -> None:
         stream = task.stream
-        stream.pending.popleft()
+        pending = stream.pending
+        pending.popleft()
         stream.done = task.id
         stream.free_at = task.end
-        if stream.pending:
-            self.on_head(stream.pending[0])
+        if pending:
+            self.on_head(pending[0])
         queue = stream.queue
         while queue.stalled and len(queue.stalled[0].stream.pending) < queue.depth:
             unstalled = queue.stalled.popleft()
