@@ -173,7 +173,7 @@ class SimpleQueue(_PlainSimpleQueue):  # type: ignore[type-arg]
         super().put((item, hand_overs.send()))
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
-        hand_overs.ask_for_job()
+        hand_overs.note_end_of_job()
         item, hand_over = interruptibly(starmap(super().get, [(block, timeout)]))
         hand_overs.receive(hand_over)
         return item
@@ -221,6 +221,7 @@ def install() -> None:
 def _follow_threads() -> None:
     @_patches.wrap("threading.Thread.start")
     def start(original: Callable[..., None], thread: Any) -> None:
+        hand_overs.note_end_of_job()
         thread._npusim_started = hand_overs.send()
         original(thread)
 
@@ -236,6 +237,7 @@ def _follow_threads() -> None:
 
     @_patches.wrap("threading.Thread.join")
     def join(original: Callable[..., None], thread: Any, timeout: float | None = None) -> None:
+        hand_overs.note_end_of_job()
         original(thread, timeout)
         hand_overs.receive(getattr(thread, "_npusim_ended", {}))
 
@@ -269,7 +271,7 @@ def _follow_queues() -> None:
 
     @_patches.wrap("queue.Queue.get")
     def get(original: Callable[..., Any], self: Any, *args: Any, **options: Any) -> Any:
-        hand_overs.ask_for_job()
+        hand_overs.note_end_of_job()
         if self.maxsize > 0:
             _items_of(self).note_taking()
         item = original(self, *args, **options)

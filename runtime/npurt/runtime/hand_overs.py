@@ -32,6 +32,6 @@ def receive(hand_over: HandOver) -> None:
             runtime.host.receive(knowledge)
 
 
-def ask_for_job() -> None:
-    """This thread is about to take an item from a queue."""
-    turns.note_new_job()
+def note_end_of_job() -> None:
+    """This thread is about to take an item from a queue, or to start or join another."""
+    turns.note_end_of_job()

@@ -83,7 +83,7 @@ class _State:
 
 
 _state = _State()
-# These outlasted a call's patience, and are not waited for again until they ask for a new job.
+# These outlasted a call's patience, and are not waited for again until that job has ended.
 _given_up: WeakSet[threading.Thread] = WeakSet()
 _patience_at: dict[Place, float] = {}
 os.register_at_fork(after_in_child=lambda: _state.held.clear())
@@ -100,7 +100,7 @@ def note_hand_over() -> None:
     _state.idle_at = None
 
 
-def note_new_job() -> None:
+def note_end_of_job() -> None:
     if _given_up:
         _given_up.discard(threading.current_thread())
 
