@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import importlib
 import io
 import json
@@ -21,6 +22,7 @@ import npusim.cli.run
 import npusim.torch
 
 TIME_LIMIT = 300
+PR_SET_PDEATHSIG = 1
 
 
 class Outcome(NamedTuple):
@@ -33,6 +35,8 @@ class Outcome(NamedTuple):
 
 
 def _start(spelling):
+    # If the test process is killed, this one must not stay behind and hold its output open.
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     npusim.torch.install(spelling)
     # Imported once here, and not in every fork. Optimizers import dynamo.
     import torch._dynamo
