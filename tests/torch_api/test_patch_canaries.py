@@ -280,7 +280,9 @@ def test_the_outermost_autocast_region_clears_the_cache():
 def test_autocast_with_no_device_type_means_real_cuda(spelling):
     is_enabled = original("torch.is_autocast_enabled")
     with torch.autocast("cuda"):
-        assert is_enabled("cuda") and not is_enabled()
+        assert is_enabled("cuda")
+        # The CUDA wheel of 2.14 asks the current accelerator instead, and so needs no patch.
+        assert not is_enabled() or torch.__version__ >= "2.14"
 
 
 # Several devices and processes
