@@ -15,11 +15,15 @@ RACES = [
 ]
 
 
+def fails_an_assertion(outcome):
+    return str(outcome.error).startswith("AssertionError")
+
+
 def check_race(script):
     found = npusim.explore(Program(script).execute, schedules=20, devices=2)
-    wrong = [witness for witness in found.witnesses if witness.outcome.error == "AssertionError"]
+    wrong = [witness for witness in found.witnesses if fails_an_assertion(witness.outcome)]
     assert any(witness.expected.status == 0 and len(witness.steps) == 1 for witness in wrong), str(found)
-    assert any(outcome.error == "AssertionError" for outcome in found.outcomes)
+    assert any(map(fails_an_assertion, found.outcomes))
     fixed = npusim.explore(Program(script, ("--fixed",)).execute, devices=2)
     assert (fixed.schedules, fixed.complete, fixed.failed) == (1, True, False), str(fixed)
 
@@ -32,7 +36,6 @@ NO_WITNESS = {
     "npu_thread_syncs_own_stream": "it is written for torch_npu",
     "forked_writer_reads_early": "children are not explored",
     "kept_memoryview_sent_early": "a read that only a guard sees is not varied",
-    "unpack_hook_overtakes_offload": "no witness of one step is found",
 }
 
 
