@@ -5,6 +5,7 @@ A tensor does not remember its format. It is inferred from strides, which is amb
 """
 
 import enum
+from collections.abc import Sequence
 from functools import lru_cache
 
 from npusim._layout.dtypes import dtype as DType
@@ -46,6 +47,11 @@ def in_format(shape: Shape, dtype: DType, memory_format: MemoryFormat) -> Layout
     order = _order(memory_format)
     if len(shape) != len(order):
         raise RuntimeError(f"required rank {len(order)} tensor to use {memory_format.value} format")
+    return dense_in_order(shape, order, dtype)
+
+
+def dense_in_order(shape: Shape, order: Sequence[int], dtype: DType) -> Layout:
+    """A layout with no gaps. `order` lists its dimensions from the innermost out."""
     strides = [0] * len(shape)
     stride = 1
     for dim in order:

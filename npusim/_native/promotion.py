@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from npusim._layout import Layout, MemoryFormat, contiguous, dtypes, in_format, is_contiguous, like, strided
-from npusim._layout.memory_format import memory_order
+from npusim._layout.memory_format import dense_in_order, memory_order
 from npusim._layout.strided import broadcast_shapes
 from npusim._native.arguments import NUMBER_DTYPES
 
@@ -50,12 +50,7 @@ def result_layout(operands: Sequence[Operand], common: dtypes.dtype, dtype: dtyp
     order = memory_order(shape, [layout.broadcast_to(shape).strides for layout in layouts])
     if order == sorted(order, reverse=True):
         return contiguous(shape, dtype)
-    strides = [0] * len(shape)
-    stride = 1
-    for dim in order:
-        strides[dim] = stride
-        stride *= shape[dim]
-    return strided(shape, tuple(strides), dtype)
+    return dense_in_order(shape, order, dtype)
 
 
 def _as_read(layout: Layout, common: dtypes.dtype) -> Layout:

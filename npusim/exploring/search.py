@@ -70,11 +70,6 @@ def one_by_one(run: Callable[[ScheduleSpec], RunReport]) -> RunQueue:
     return run_queue
 
 
-def run_one(run_queue: RunQueue, spec: ScheduleSpec) -> RunReport:
-    ((_, report),) = run_queue(deque([spec]))
-    return report
-
-
 class Search:
     """`result` is kept up to date, so it holds all that was found even if `run` is interrupted."""
 
@@ -249,7 +244,7 @@ class Search:
                 self.result.witnesses.append(witness)
 
     def _run_for_witness(self, spec: ScheduleSpec) -> RunReport:
-        report = run_one(self._run_queue, spec)
+        ((_, report),) = self._run_queue(deque([spec]))
         self.result.witness_runs += 1
         self._show_progress()
         return report

@@ -232,7 +232,7 @@ class Checker:
         life = allocation.checker_state = Life(allocation, pool_stream)
         if pool_stream is not None:
             self._reuse.allocated(life, allocation.block)
-            if not life.past.has_other_streams and not life.other_streams_candidates:
+            if life.past.pool_stream is None and not life.other_streams_candidates:
                 life.race_free_stream = pool_stream
 
     def allocated_pinned(self, allocation: Allocation, is_cached: bool) -> None:
@@ -267,7 +267,6 @@ class Checker:
             return
         if life.pool is not None and stream is not life.pool_stream:
             life.past.pool_stream = life.pool_stream
-            life.past.has_other_streams = True
             self._reuse.note_other_stream(FreedAccess(history.newest(), history.is_write, life))
         older = past.get(stream)
         if older is None or older.last <= forgotten:

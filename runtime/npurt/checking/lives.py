@@ -18,14 +18,13 @@ Histories: TypeAlias = dict[Stream, AccessHistory]
 class Past:
     """The accesses to the freed allocations of one mapping. Whatever gets their addresses can race with them."""
 
-    __slots__ = ("has_other_streams", "pool_stream", "reads", "writes")
+    __slots__ = ("pool_stream", "reads", "writes")
 
     def __init__(self) -> None:
         self.reads: Histories = {}
         self.writes: Histories = {}
-        # Whether any was by a stream other than the one whose pool the mapping is in, and if so that one.
+        # The stream whose pool the mapping is in. It is set only once some access was by another stream.
         self.pool_stream: Stream | None = None
-        self.has_other_streams = False
 
     @staticmethod
     def of(mapping: Mapping) -> Past:
